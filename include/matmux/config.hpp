@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "matmux/device/common/tiling.hpp"
+
+namespace matmux {
+
+enum class Family { sm90_skinny, sm90_persistent, sm80_general, cpu_blocked };
+
+/// One kernel, short of its element types.
+struct Config {
+  Family family = Family::cpu_blocked;
+  Tiling tiling;
+
+  bool operator==(const Config&) const = default;
+};
+
+std::string_view name_of(Family family);
+
+/// Such as "sm90_persistent-256x128x128-stages4-cluster1x2". Tuning tables store configs by this name.
+std::string name_of(const Config& config);
+
+Config parse_config(std::string_view name);
+
+}  // namespace matmux

@@ -1,0 +1,76 @@
+// The narrow floating-point types, and their conversions to and from FP32.
+#pragma once
+
+#include "matmux/device/common/base.hpp"
+
+namespace matmux {
+
+template <class Bits, int kExponent, int kMantissa>
+struct Minifloat {
+  static constexpr int exponent_bits = kExponent;
+  static constexpr int mantissa_bits = kMantissa;
+  static constexpr int bias = (1 << (kExponent - 1)) - 1;
+  static constexpr u32 sign = 1U << (kExponent + kMantissa);
+  static constexpr u32 nan = sign - 1;
+  // e4m3 has no infinity: all of its top binade but the NaN holds numbers.
+  static constexpr bool has_infinity = kExponent > 4;
+  static constexpr u32 largest = has_infinity ? nan - (1U << kMantissa) : nan - 1;
+
+  Bits bits;
+};
+
+using E4m3 = Minifloat<u8, 4, 3>;
+using E5m2 = Minifloat<u8, 5, 2>;
+using F16 = Minifloat<u16, 5, 10>;
+using Bf16 = Minifloat<u16, 8, 7>;
+
+namespace detail {
+
+constexpr u32 kFloatInfinity = 0x7f800000;
+constexpr u32 kFloatNan = 0x7fc00000;
+
+MATMUX_FN constexpr float float_of(u32 bits) { return __builtin_bit_cast(float, bits); }
+MATMUX_FN constexpr u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }
+MATMUX_FN constexpr float power_of_two(int exponent) { return float_of(u32(exponent + 127) << 23); }
+
+}  // namespace detail
+
+MATMUX_FN constexpr float to_float(float value) { return value; }
+
+/// Exact.
+template <class Bits, int kExponent, int kMantissa>
+MATMUX_FN constexpr float to_float(Minifloat<Bits, kExponent, kMantissa> value) {
+  using T = decltype(value);
+  using namespace detail;
+  const u32 code = value.bits & T::nan;
+  u32 magnitude = (code << (23 - kMantissa)) + (u32(127 - T::bias) << 23);
+  if constexpr (kExponent < 8) {
+    if (code >> kMantissa == 0) magnitude = bits_of(float(code) * power_of_two(1 - T::bias - kMantissa));
+    if (code > T::largest) magnitude = T::has_infinity && code == T::largest + 1 ? kFloatInfinity : kFloatNan;
+  }
+  return float_of(magnitude | ((value.bits & T::sign) != 0 ? 1U << 31 : 0));
+}
+
+/// Rounds to nearest, ties to even. FP8 saturates, wider types overflow to infinity, and NaN stays NaN.
+template <class T>
+MATMUX_FN constexpr T from_float(float value) {
+  using namespace detail;
+  if constexpr (sizeof(T) == sizeof(float)) {
+    return value;
+  } else {
+    constexpr int dropped = 23 - T::mantissa_bits;
+    constexpr u32 ceiling = sizeof(T) == 1 ? T::largest : T::largest + 1;
+    const u32 magnitude = bits_of(value) & ~(1U << 31);
+    const u32 rounded = magnitude + (1U << (dropped - 1)) - 1 + (magnitude >> dropped & 1);
+    u32 code = (rounded >> dropped) - (u32(127 - T::bias) << T::mantissa_bits);
+    if (T::exponent_bits < 8 && float_of(magnitude) < power_of_two(1 - T::bias)) {
+      // The last place of this addend is T's subnormal step, so the adder does the rounding.
+      constexpr float addend = power_of_two(1 - T::bias + dropped);
+      code = bits_of(float_of(magnitude) + addend) - bits_of(addend);
+    }
+    code = magnitude > kFloatInfinity ? T::nan : lesser(code, ceiling);
+    return T{static_cast<decltype(T::bits)>(code | (bits_of(value) >> 31 != 0 ? T::sign : 0))};
+  }
+}
+
+}  // namespace matmux

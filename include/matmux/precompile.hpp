@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "matmux/plan.hpp"
+
+namespace matmux {
+
+/// One forced problem for each kernel that the planner can pick on a device, for these types.
+std::vector<Problem> catalogue_problems(const Device& device, DType input, DType output);
+
+/// Compiles the problems' kernels into a cache directory, with no GPU, and returns how many distinct kernels
+/// that is. `progress(done, total)` is called from one thread at a time. A kernel that spills registers or
+/// whose wgmma the compiler serialised is an error here, as is a directory that cannot be written.
+std::size_t precompile(const Device& device, std::span<const Problem> problems,
+                       const std::filesystem::path& directory,
+                       const std::function<void(std::size_t, std::size_t)>& progress = {});
+
+}  // namespace matmux

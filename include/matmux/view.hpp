@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "matmux/dtype.hpp"
+
+namespace matmux {
+
+/// A matrix in memory that someone else owns. Strides count elements, and may be negative or zero.
+template <class Void>
+struct BasicView {
+  Void* data = nullptr;
+  DType type = DType::f32;
+  std::int64_t rows = 0;
+  std::int64_t cols = 0;
+  std::int64_t row_stride = cols;
+  std::int64_t col_stride = 1;
+
+  [[nodiscard]] bool empty() const { return rows == 0 || cols == 0; }
+
+  [[nodiscard]] Void* address(std::int64_t row, std::int64_t col) const {
+    using Byte = std::conditional_t<std::is_const_v<Void>, const std::byte, std::byte>;
+    return static_cast<Byte*>(data) + (row * row_stride + col * col_stride) * size_of(type);
+  }
+
+  /// A weight stored (N,K) is passed as `weight.transposed()`.
+  [[nodiscard]] BasicView transposed() const { return {data, type, cols, rows, col_stride, row_stride}; }
+
+  [[nodiscard]] BasicView block(std::int64_t row, std::int64_t col, std::int64_t height,
+                                std::int64_t width) const {
+    return {address(row, col), type, height, width, row_stride, col_stride};
+  }
+
+  // NOLINTNEXTLINE(google-explicit-constructor): converts as a pointer does.
+  operator BasicView<const void>() const { return {data, type, rows, cols, row_stride, col_stride}; }
+};
+
+using View = BasicView<void>;
+using ConstView = BasicView<const void>;
+
+/// A packed row-major matrix.
+template <class T>
+auto view(T* data, std::int64_t rows, std::int64_t cols) {
+  return std::conditional_t<std::is_const_v<T>, ConstView, View>{data, dtype_of<T>(), rows, cols};
+}
+
+/// Copies `from * factor` between matrices of one shape in host memory, rounding as from_float() does.
+void convert(const View& to, const ConstView& from, float factor = 1);
+
+}  // namespace matmux

@@ -1,0 +1,74 @@
+// The ring of stages in shared memory, which the producer fills and the consumers empty.
+#pragma once
+
+#include "matmux/device/sm90/block.cuh"
+
+namespace matmux::sm90 {
+
+/// One role's position in the ring. A stage is k_blocks times: the row operand, then the column operand.
+template <Geometry G>
+class Ring {
+ public:
+  MATMUX_DEVICE Ring(int loaded_rows, int stages, int barrier_offset)
+      : data_(shared_address(shared_memory())),
+        barriers_(data_ + barrier_offset),
+        row_bytes_(loaded_rows * kBlockK),
+        stages_(stages) {}
+
+  /// Called by the whole block, before any other use.
+  MATMUX_DEVICE void set_up() const {
+    // A warp initialises one barrier at a time, whatever its lanes ask for, so the warps share the work.
+    if (const u32 warp = warp_index(); warp < kConsumerWarps && elect_one()) {
+      Ring stage = *this;
+#pragma unroll 1
+      for (stage.slot_ = warp; stage.slot_ < stages_; stage.slot_ += kConsumerWarps) {
+        stage.full().init(1);
+        // A multicast writes into every block of the group, so a stage is free once all their warps let go.
+        stage.empty().init(kConsumerWarps * kPeers);
+      }
+      publish_mbarrier_init();
+    }
+    __syncthreads();
+    if constexpr (kPeers > 1) cluster_meet();
+  }
+
+  MATMUX_DEVICE int stages() const { return stages_; }
+  MATMUX_DEVICE u32 block_bytes() const { return row_bytes_ + G.cols * kBlockK; }
+  MATMUX_DEVICE u32 block_number(int k_block) const { return slot_ * G.k_blocks + k_block; }
+  MATMUX_DEVICE u32 rows(int k_block) const { return data_ + block_number(k_block) * block_bytes(); }
+  MATMUX_DEVICE u32 cols(int k_block) const { return rows(k_block) + row_bytes_; }
+  MATMUX_DEVICE Mbarrier full() const { return {barriers_ + slot_ * 16}; }
+
+  MATMUX_DEVICE bool is_full() const { return full().test(lap_); }
+  MATMUX_DEVICE void wait_until_full() const { full().wait(lap_); }
+  /// Passes at once on the first lap: a new barrier reports the phase before its first as complete.
+  MATMUX_DEVICE void wait_until_empty() const { empty().wait(lap_ ^ 1); }
+
+  /// Called by each consumer warp when it has read the stage.
+  MATMUX_DEVICE void let_go() const {
+    if constexpr (kPeers == 1) {
+      if (lane() == 0) empty().arrive();
+    } else {
+      if (lane() < kPeers) empty().arrive_at_peer(Cluster<G>::rank_of(lane(), 0, Cluster<G>::split()));
+    }
+  }
+
+  MATMUX_DEVICE void advance() {
+    if (++slot_ == stages_) {
+      slot_ = 0;
+      lap_ ^= 1;
+    }
+  }
+
+ private:
+  static constexpr int kConsumerWarps = G.consumers * 4;
+  static constexpr int kPeers = G.multicast_size();
+
+  MATMUX_DEVICE Mbarrier empty() const { return {full().address + 8}; }
+
+  u32 data_, barriers_, row_bytes_, stages_;
+  u32 slot_ = 0;
+  u32 lap_ = 0;
+};
+
+}  // namespace matmux::sm90

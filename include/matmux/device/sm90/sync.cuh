@@ -1,0 +1,129 @@
+// Barriers, clusters and dependent launch. Shared memory is named by 32-bit address.
+// PTX ISA, "Parallel Synchronization and Communication Instructions".
+#pragma once
+
+#include "matmux/device/common/base.hpp"
+
+namespace matmux::sm90 {
+
+MATMUX_DEVICE u8* shared_memory() {
+  extern __shared__ __align__(1024) u8 dynamic_shared[];
+  return dynamic_shared;
+}
+
+MATMUX_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+MATMUX_DEVICE u32 lane() { return threadIdx.x % 32; }
+
+/// The shuffle proves the value warp-uniform, which keeps what follows from it in uniform registers.
+MATMUX_DEVICE u32 warp_index() { return __shfl_sync(~0U, threadIdx.x / 32, 0); }
+
+/// True in one lane of a converged warp, always the same. Branching on it directly tells the compiler that a
+/// single thread runs, without which it wraps every TMA instruction in a loop over lanes.
+MATMUX_DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected != 0;
+}
+
+/// The same place in the shared memory of the cluster's block `rank`.
+MATMUX_DEVICE u32 peer_address(u32 address, u32 rank) {
+  u32 mapped;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
+  return mapped;
+}
+
+MATMUX_DEVICE float4 load_from_peer(u32 address) {
+  float4 v;
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+               : "r"(address)
+               : "memory");
+  return v;
+}
+
+struct Mbarrier {
+  u32 address;
+
+  MATMUX_DEVICE void init(u32 arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+  }
+
+  MATMUX_DEVICE void arrive() const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+
+  MATMUX_DEVICE void arrive_at_peer(u32 rank) const {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(peer_address(address, rank))
+                 : "memory");
+  }
+
+  MATMUX_DEVICE void arrive_expecting(u32 bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
+                 : "memory");
+  }
+
+  /// Whether the phase of this parity has completed.
+  MATMUX_DEVICE bool test(u32 parity) const {
+    u32 done;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+        : "=r"(done)
+        : "r"(address), "r"(parity)
+        : "memory");
+    return done != 0;
+  }
+
+  /// Returns once the phase of this parity has completed.
+  MATMUX_DEVICE void wait(u32 parity) const {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra retry; }" ::"r"(address),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+MATMUX_DEVICE void publish_mbarrier_init() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+/// Barrier 0 is __syncthreads().
+MATMUX_DEVICE void named_barrier(u32 id, u32 threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+/// Meets the whole cluster without waiting for earlier writes to land.
+MATMUX_DEVICE void cluster_meet() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+/// Meets the whole cluster, and shows it what this thread wrote to its own block's shared memory.
+MATMUX_DEVICE void cluster_sync() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  // The barrier's own release would be a fence across the whole GPU.
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  cluster_meet();
+#else
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+#endif
+}
+
+/// Returns once the previous kernel has completed and its writes are visible.
+MATMUX_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+/// One thread speaks for its block. The next kernel may start when every block has spoken or exited.
+MATMUX_DEVICE void release_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+
+template <int kRegisters>
+MATMUX_DEVICE void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+MATMUX_DEVICE void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+}  // namespace matmux::sm90

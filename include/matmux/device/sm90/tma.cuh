@@ -1,0 +1,57 @@
+// The tensor memory accelerator, on 2-D boxes. Coordinates are (inner, outer), in elements. A load fills
+// what lies outside the tensor with zeros and a store drops it.
+// PTX ISA, "cp.async.bulk.tensor".
+#pragma once
+
+#include "matmux/device/sm90/params.hpp"
+#include "matmux/device/sm90/sync.cuh"
+
+namespace matmux::sm90 {
+
+/// The ordinary policy is evict_unchanged. Under evict_normal, rows that many SMs share load a fifth slower.
+/// The ordinary policy is evict_unchanged: under evict_normal, rows that many SMs share load much more
+/// slowly.
+MATMUX_DEVICE u64 l2_policy(bool evict_first) {
+  u64 ordinary, first;
+  asm("createpolicy.fractional.L2::evict_unchanged.b64 %0, 1.0;" : "=l"(ordinary));
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+  return evict_first ? first : ordinary;
+}
+
+MATMUX_DEVICE void prefetch_descriptor(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+MATMUX_DEVICE void tma_load(u32 to, const TensorMap& map, int inner, int outer, Mbarrier full, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
+      "l"(&map), "r"(inner), "r"(outer), "r"(full.address), "l"(policy)
+      : "memory");
+}
+
+/// Writes the box, and signals the barrier, at the same addresses in each block of the mask `ranks`.
+MATMUX_DEVICE void tma_multicast(u32 to, const TensorMap& map, int inner, int outer, Mbarrier full, u16 ranks,
+                                 u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;" ::"r"(to),
+      "l"(&map), "r"(inner), "r"(outer), "r"(full.address), "h"(ranks), "l"(policy)
+      : "memory");
+}
+
+/// Each thread that wrote a box with ordinary stores calls this before the barrier that precedes tma_store.
+MATMUX_DEVICE void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+MATMUX_DEVICE void tma_store(const TensorMap& map, int inner, int outer, u32 from) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map),
+               "r"(inner), "r"(outer), "r"(from)
+               : "memory");
+}
+
+MATMUX_DEVICE void commit_tma_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+/// Returns once this thread's stores have left shared memory.
+MATMUX_DEVICE void drain_tma_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+}  // namespace matmux::sm90

@@ -1,0 +1,104 @@
+#include "api/launchers.hpp"
+#include "backend/cpu/backend.hpp"
+#include "backend/cuda/backend.hpp"
+#include "matmux/matmux.hpp"
+#include "support/fail.hpp"
+#include "support/parallel.hpp"
+#include "support/text.hpp"
+
+namespace matmux {
+namespace {
+
+TuningTable tuning_for(const ContextOptions& options) {
+  TuningTable table = TuningTable::built_in();
+  const std::filesystem::path path =
+      options.tuning_table.empty() ? environment("MATMUX_TUNING") : options.tuning_table.string();
+  if (!path.empty()) {
+    const TuningTable own = TuningTable::load(path);
+    table.rows.insert(table.rows.end(), own.rows.begin(), own.rows.end());
+  }
+  return table;
+}
+
+std::shared_ptr<Backend> open_backend(const ContextOptions& options, const jit::Cache& cache,
+                                      std::vector<std::string>& passed_over) {
+  const std::string choice =
+      lowercase(options.device.empty() ? environment("MATMUX_DEVICE") : options.device);
+  if (choice == "cpu") return cpu::open();
+  if (choice == "cuda") return cuda::open(std::nullopt, cache);
+  if (constexpr std::string_view prefix = "cuda:"; choice.starts_with(prefix)) {
+    const int ordinal = parse_number<int>(choice.substr(prefix.size())).value_or(-1);
+    if (ordinal >= 0) return cuda::open(ordinal, cache);
+  }
+  if (!choice.empty() && choice != "auto") {
+    fail(ErrorKind::argument, "Context: the device must be auto, cpu, cuda or cuda:N, but it is '{}'",
+         choice);
+  }
+  try {
+    return cuda::open(std::nullopt, cache);
+  } catch (const Error& error) {
+    passed_over.push_back(fmt::format("cuda: {}", error.what()));
+  }
+  return cpu::open();
+}
+
+}  // namespace
+
+struct Context::State {
+  explicit State(const ContextOptions& options)
+      : tuning(tuning_for(options)),
+        cache(options.cache_directory.empty() ? jit::Cache::default_directory() : options.cache_directory,
+              jit::Cache::Saving::if_possible),
+        backend(open_backend(options, cache, passed_over)) {}
+
+  /// Null where there is no work.
+  std::shared_ptr<const Launcher> launcher(const Problem& problem) {
+    if (problem.m == 0 || problem.n == 0) return nullptr;
+    return launchers.get(problem,
+                         [&] { return backend->prepare(problem, plan(problem, backend->device(), tuning)); });
+  }
+
+  TuningTable tuning;
+  jit::Cache cache;
+  std::vector<std::string> passed_over;
+  std::shared_ptr<Backend> backend;
+  Launchers launchers;
+};
+
+Context::Context(const ContextOptions& options) : state_(std::make_shared<State>(options)) {}
+
+const Device& Context::device() const { return state_->backend->device(); }
+const TuningTable& Context::tuning() const { return state_->tuning; }
+std::string Context::compiler() const { return state_->backend->compiler(); }
+const std::filesystem::path& Context::cache_directory() const { return state_->cache.directory(); }
+const std::vector<std::string>& Context::passed_over() const { return state_->passed_over; }
+
+void Context::prepare(std::span<const Problem> problems) const {
+  parallel_for(std::ssize(problems), [&](std::int64_t index) { state_->launcher(problems[index]); });
+}
+
+Buffer Context::allocate(std::size_t bytes) const { return state_->backend->allocate(bytes); }
+
+void Context::upload(void* device_to, const void* host_from, std::size_t bytes) const {
+  if (bytes > 0) state_->backend->copy(device_to, host_from, bytes);
+}
+
+void Context::download(void* host_to, const void* device_from, std::size_t bytes) const {
+  if (bytes > 0) state_->backend->copy(host_to, device_from, bytes);
+}
+
+void Context::synchronize() const { state_->backend->synchronize(); }
+
+Replay Context::record(std::function<void(Stream)> enqueue) const {
+  return state_->backend->record(std::move(enqueue));
+}
+
+void matmul(const View& c, const ConstView& a, const ConstView& b, const Context& context,
+            const Options& options) {
+  if (const auto launcher = context.state_->launcher(Problem::of(c, a, b, options)))
+    (*launcher)({c, a, b, options});
+}
+
+std::string_view version() { return MATMUX_VERSION; }
+
+}  // namespace matmux

@@ -1,0 +1,58 @@
+#include "matmux/precompile.hpp"
+
+#include <map>
+#include <mutex>
+
+#include "backend/cuda/nvrtc.hpp"
+#include "backend/cuda/source.hpp"
+#include "jit/cache.hpp"
+#include "support/fail.hpp"
+#include "support/parallel.hpp"
+
+namespace matmux {
+
+std::vector<Problem> catalogue_problems(const Device& device, DType input, DType output) {
+  std::vector<Problem> problems;
+  // A kernel depends on the problem only through its types, and through whether c's rows are aligned.
+  for (const std::int64_t n : {4096, 4097}) {
+    Problem problem = Problem::packed(4096, n, 16384, input, output);
+    for (const Candidate& candidate : plan(problem, device).candidates) {
+      problem.config = candidate.config;
+      if (candidate.refusal.empty()) problems.push_back(problem);
+    }
+  }
+  return problems;
+}
+
+std::size_t precompile(const Device& device, std::span<const Problem> problems,
+                       const std::filesystem::path& directory,
+                       const std::function<void(std::size_t, std::size_t)>& progress) {
+  if (directory.empty()) fail(ErrorKind::argument, "precompile: the directory's path is empty");
+  if (device.platform == Platform::cpu) return 0;
+
+  std::map<std::string, jit::Source> distinct;
+  for (const Problem& problem : problems) {
+    const jit::Source source = cuda::kernel_source(problem, plan(problem, device), device);
+    distinct.try_emplace(source.entry, source);
+  }
+
+  const jit::Compiler& compiler = cuda::nvrtc();
+  const jit::Cache cache(directory, jit::Cache::Saving::required);
+  std::mutex mutex;
+  std::size_t done = 0;
+  std::string slowdowns;
+  parallel_for(std::ssize(distinct), [&](std::int64_t index) {
+    const jit::Source& source = std::next(distinct.begin(), index)->second;
+    const jit::Compiled compiled = cache.get(source, compiler);
+    const std::lock_guard lock(mutex);
+    if (!compiled.slowdown.empty()) slowdowns += fmt::format("{}: {}", source.entry, compiled.slowdown);
+    if (progress) progress(++done, distinct.size());
+  });
+  if (!slowdowns.empty()) {
+    fail(ErrorKind::device, "precompile: all kernels were saved, but {} made these slow:\n{}",
+         compiler.identity(), slowdowns);
+  }
+  return distinct.size();
+}
+
+}  // namespace matmux

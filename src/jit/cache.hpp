@@ -1,0 +1,32 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "jit/compiler.hpp"
+
+namespace matmux::jit {
+
+/// Compiled kernels on disk, one file each. Any number of threads and processes may share a directory.
+class Cache {
+ public:
+  enum class Saving { if_possible, required };
+
+  /// With an empty path, nothing is kept.
+  Cache(std::filesystem::path directory, Saving saving) : directory_(std::move(directory)), saving_(saving) {}
+
+  /// MATMUX_CACHE_DIR, else matmux/ in the user's cache directory; empty if there is no home.
+  static std::filesystem::path default_directory();
+
+  [[nodiscard]] const std::filesystem::path& directory() const { return directory_; }
+
+  /// Compiles unless there is a whole entry that only this user or root could have written.
+  [[nodiscard]] Compiled get(const Source& source, const Compiler& compiler) const;
+
+ private:
+  std::filesystem::path directory_;
+  Saving saving_;
+};
+
+}  // namespace matmux::jit

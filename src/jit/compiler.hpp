@@ -1,0 +1,31 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace matmux::jit {
+
+/// One kernel's translation unit. It may include the embedded kernel sources.
+struct Source {
+  std::string entry;  ///< the kernel's symbol
+  std::string text;
+  std::vector<std::string> flags;  ///< the target among them
+};
+
+struct Compiled {
+  std::string binary;
+  std::string slowdown;  ///< what the compiler said, if it spilled registers or the like
+};
+
+class Compiler {
+ public:
+  virtual ~Compiler() = default;
+
+  /// Name and version. Another identity means another binary.
+  [[nodiscard]] virtual std::string identity() const = 0;
+
+  /// Thread-safe.
+  [[nodiscard]] virtual Compiled compile(const Source& source) const = 0;
+};
+
+}  // namespace matmux::jit

@@ -1,0 +1,138 @@
+#include "bench/cublaslt.hpp"
+
+#include <cublasLt.h>
+
+#include <algorithm>
+
+#include "support/shared_library.hpp"
+#include "support/toolkit.hpp"
+
+namespace matmux::bench {
+namespace {
+
+constexpr std::size_t kWorkspaceBytes = std::size_t{64} << 20;
+constexpr int kProposals = 8;
+
+struct Api {
+  SharedLibrary library{"cuBLASLt", toolkit_locations({"libcublasLt.so.13", "libcublasLt.so.12"})};
+  MATMUX_IMPORT(cublasLtCreate);
+  MATMUX_IMPORT(cublasLtDestroy);
+  MATMUX_IMPORT(cublasLtGetVersion);
+  MATMUX_IMPORT(cublasLtGetStatusString);
+  MATMUX_IMPORT(cublasLtMatmulDescInit_internal);
+  MATMUX_IMPORT(cublasLtMatmulDescSetAttribute);
+  MATMUX_IMPORT(cublasLtMatrixLayoutInit_internal);
+  MATMUX_IMPORT(cublasLtMatmulPreferenceInit_internal);
+  MATMUX_IMPORT(cublasLtMatmulPreferenceSetAttribute);
+  MATMUX_IMPORT(cublasLtMatmulAlgoGetHeuristic);
+  MATMUX_IMPORT(cublasLtMatmul);
+};
+
+const Api& api() {
+  static const Api instance;
+  return instance;
+}
+
+void check(cublasStatus_t status) {
+  if (status != CUBLAS_STATUS_SUCCESS)
+    fail(ErrorKind::device, "cuBLASLt failed: {}", api().cublasLtGetStatusString(status));
+}
+
+cudaDataType cuda_type(DType type) {
+  switch (type) {
+    case DType::e4m3: return CUDA_R_8F_E4M3;
+    case DType::e5m2: return CUDA_R_8F_E5M2;
+    case DType::bf16: return CUDA_R_16BF;
+    case DType::f16: return CUDA_R_16F;
+    case DType::f32: break;
+  }
+  return CUDA_R_32F;
+}
+
+/// cuBLASLt is column-major, so it is asked for c^T = b^T a^T: its A is our b.
+struct Description {
+  explicit Description(const Operands& operands) {
+    check(
+        api().cublasLtMatmulDescInit_internal(&operation, sizeof operation, CUBLAS_COMPUTE_32F, CUDA_R_32F));
+    set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
+    if (is_fp8(operands.a.type)) {
+      set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, operands.scale_b.data);
+      set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, operands.scale_a.data);
+    } else {
+      alpha = kScaleA * kScaleB;
+    }
+    lay_out(weights, operands.b.transposed());
+    lay_out(tokens, operands.a);
+    lay_out(output, operands.c);
+  }
+
+  template <class Value>
+  void set(cublasLtMatmulDescAttributes_t attribute, Value value) {
+    check(api().cublasLtMatmulDescSetAttribute(&operation, attribute, &value, sizeof value));
+  }
+
+  static void lay_out(cublasLtMatrixLayoutOpaque_t& layout, const ConstView& lines) {
+    check(api().cublasLtMatrixLayoutInit_internal(&layout, sizeof layout, cuda_type(lines.type), lines.cols,
+                                                  lines.rows, lines.row_stride));
+  }
+
+  cublasLtMatmulDescOpaque_t operation{};
+  cublasLtMatrixLayoutOpaque_t weights{}, tokens{}, output{};
+  float alpha = 1;
+};
+
+}  // namespace
+
+struct CublasLt::Session {
+  explicit Session(const Context& context) : workspace(context.allocate(kWorkspaceBytes)) {
+    check(api().cublasLtCreate(&handle));
+  }
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  ~Session() { api().cublasLtDestroy(handle); }
+
+  Buffer workspace;
+  cublasLtHandle_t handle = nullptr;
+};
+
+CublasLt::CublasLt(const Context& context) : session_(std::make_shared<Session>(context)) {}
+
+std::string CublasLt::version() const {
+  const std::size_t number = api().cublasLtGetVersion();
+  return fmt::format("cuBLASLt {}.{}.{}", number / 10000, number / 100 % 100, number % 100);
+}
+
+std::optional<Product> CublasLt::best_product(const Workload& workload) const {
+  const auto d = std::make_shared<Description>(workload.operands(Side::peer, 0));
+  cublasLtMatmulPreferenceOpaque_t preference{};
+  check(api().cublasLtMatmulPreferenceInit_internal(&preference, sizeof preference));
+  check(api().cublasLtMatmulPreferenceSetAttribute(&preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+                                                   &kWorkspaceBytes, sizeof kWorkspaceBytes));
+  std::vector<cublasLtMatmulHeuristicResult_t> proposals(kProposals);
+  int found = 0;
+  const cublasStatus_t status = api().cublasLtMatmulAlgoGetHeuristic(
+      session_->handle, &d->operation, &d->weights, &d->tokens, &d->output, &d->output, &preference,
+      kProposals, proposals.data(), &found);
+  proposals.resize(status == CUBLAS_STATUS_SUCCESS ? found : 0);
+
+  std::vector<Product> products;
+  std::vector<Contender> contenders;
+  for (const cublasLtMatmulHeuristicResult_t& proposal : proposals) {
+    const Product product = [session = session_, d, algorithm = proposal.algo](const Operands& o,
+                                                                               Stream stream) {
+      const float beta = 0;
+      check(api().cublasLtMatmul(session->handle, &d->operation, &d->alpha, o.b.data, &d->weights, o.a.data,
+                                 &d->tokens, &beta, o.c.data, &d->output, o.c.data, &d->output, &algorithm,
+                                 session->workspace.get(), kWorkspaceBytes,
+                                 static_cast<cudaStream_t>(stream)));
+    };
+    if (workload.check(product)) continue;
+    products.push_back(product);
+    contenders.push_back(workload.record(product, Side::peer));
+  }
+  if (products.empty()) return std::nullopt;
+  const std::vector<double> times = race(contenders, 3);
+  return products[std::min_element(times.begin(), times.end()) - times.begin()];
+}
+
+}  // namespace matmux::bench

@@ -1,0 +1,47 @@
+// The float64 oracle that selftest, tune, bench and the tests hold results against. It shares no arithmetic
+// with the kernels.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "matmux/view.hpp"
+
+namespace matmux::bench {
+
+/// A byte that makes a NaN of every type.
+constexpr unsigned char kPoison = 0xff;
+
+double element(const ConstView& host, std::int64_t row, std::int64_t col);
+std::vector<double> row_of(const ConstView& host, std::int64_t row);
+
+struct Expected {
+  double value = 0;
+  double magnitude = 0;  ///< of the sum of |a||b|, which rounding errors are proportional to
+};
+
+Expected dot(const std::vector<double>& a, const std::vector<double>& b, double scale);
+
+/// How far a result may lie from its Expected.
+class Tolerance {
+ public:
+  /// `short_accumulator`: Hopper's tensor cores sum each 128 of K in about 14 bits.
+  static Tolerance rounding(DType output, std::int64_t k, bool short_accumulator);
+
+  /// For sums that every accumulator holds exactly: only the last rounding, to nearest even, is allowed.
+  static Tolerance exact(DType output);
+
+  /// What is wrong with `found` at (row, col), if anything.
+  [[nodiscard]] std::optional<std::string> judge(double found, const Expected& expected, std::int64_t row,
+                                                 std::int64_t col) const;
+
+ private:
+  Tolerance(DType output, double accumulation) : output_(output), accumulation_(accumulation) {}
+
+  DType output_;
+  double accumulation_;
+};
+
+}  // namespace matmux::bench

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "matmux/matmux.hpp"
+
+namespace matmux::bench {
+
+struct Verdict {
+  Config config;
+  int calls = 0;
+  std::vector<std::string> faults;
+};
+
+/// Forces each config on ragged shapes: exactly on small integers, and within rounding on random data, for
+/// every output type, aligned and not. `small` leaves out the shapes that fill a GPU.
+std::vector<Verdict> selftest(const Context& context, const std::vector<Config>& configs, bool small,
+                              const std::function<void(std::size_t, std::size_t)>& progress = {});
+
+}  // namespace matmux::bench

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+namespace matmux::bench {
+
+struct Shape {
+  std::int64_t n, k;
+};
+
+/// The qkv, o, gate-up and down projections of Llama 8B, then of one eighth of Llama 405B.
+inline constexpr std::array<Shape, 8> kSuiteShapes{{{6144, 4096},
+                                                    {4096, 4096},
+                                                    {28672, 4096},
+                                                    {4096, 14336},
+                                                    {2304, 16384},
+                                                    {16384, 2048},
+                                                    {13312, 16384},
+                                                    {16384, 6656}}};
+
+inline constexpr std::array<std::int64_t, 13> kSuiteM{1,   16,  32,   64,   128,  200, 256,
+                                                      512, 776, 1024, 2048, 4096, 8192};
+
+/// The upper ends of the M ranges that `tune` writes rows for.
+inline constexpr std::array<std::int64_t, 20> kTuningM{
+    8, 16, 32, 64, 96, 128, 160, 200, 256, 320, 384, 512, 640, 776, 1024, 1536, 2048, 3072, 4096, 8192};
+
+inline constexpr std::array<std::string_view, 3> kRanges{"decode", "middle", "prefill"};
+
+constexpr std::string_view range_of(std::int64_t m) { return kRanges[m <= 64 ? 0 : m < 1024 ? 1 : 2]; }
+
+}  // namespace matmux::bench

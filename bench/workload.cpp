@@ -1,0 +1,184 @@
+#include "bench/workload.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <numeric>
+#include <random>
+
+#include "support/fail.hpp"
+#include "support/parallel.hpp"
+
+namespace matmux::bench {
+namespace {
+
+constexpr std::int64_t kRotatedBytes = 320'000'000;
+constexpr std::int64_t kMostCopies = 512;
+constexpr std::int64_t kLargestOperand = std::int64_t{1} << 36;
+constexpr std::int64_t kOperandAlignment = 1024;
+constexpr double kShortestReplayUs = 500;
+constexpr float kScales[] = {kScaleA, 0, 0, 0, kScaleB};  // 16 bytes apart, as cuBLASLt likes them
+
+std::vector<std::int64_t> sample(std::int64_t extent, std::int64_t count) {
+  std::mt19937_64 random(extent);
+  std::vector<std::int64_t> chosen{0, extent - 1};
+  while (std::ssize(chosen) < count) chosen.push_back(static_cast<std::int64_t>(random() % extent));
+  std::sort(chosen.begin(), chosen.end());
+  chosen.erase(std::unique(chosen.begin(), chosen.end()), chosen.end());
+  return chosen;
+}
+
+/// Draws from a table of 65536 normal values, since a fresh one for each element would take seconds.
+template <class T>
+void fill_normal(T* values, std::int64_t count, std::int64_t seed) {
+  static const std::vector<T> table = [] {
+    std::mt19937 random(1);
+    std::normal_distribution<float> normal;
+    std::vector<T> drawn(1 << 16);
+    for (T& value : drawn) value = from_float<T>(normal(random));
+    return drawn;
+  }();
+  constexpr std::int64_t chunk = 1 << 18;
+  parallel_for(ceil_div(count, chunk), [&](std::int64_t index) {
+    std::mt19937_64 random(seed + index * chunk);
+    std::uint64_t bits = 0;
+    for (std::int64_t i = index * chunk; i < std::min(count, (index + 1) * chunk); ++i) {
+      bits = i % 4 == 0 ? random() : bits >> 16;
+      values[i] = table[bits & 0xffff];
+    }
+  });
+}
+
+}  // namespace
+
+Product our_product(const Context& context, const Options& options) {
+  return [context, options](const Operands& operands, Stream stream) {
+    Options call = options;
+    call.scale_a = operands.scale_a;
+    call.scale_b = operands.scale_b;
+    call.stream = stream;
+    matmul(operands.c, operands.a, operands.b, context, call);
+  };
+}
+
+void Pool::reserve(std::int64_t elements) {
+  if (elements <= elements_) return;
+  buffer_.reset();
+  elements_ = 0;
+  elements += elements / 4;  // a sweep's next problem is usually a little larger
+  buffer_ = context_.allocate(elements * size_of(type_));
+  with_element_type(type_, [&](auto zero) {
+    std::vector<decltype(zero)> staged(std::min<std::int64_t>(elements, 1 << 25));
+    for (std::int64_t first = 0; first < elements; first += std::ssize(staged)) {
+      const std::int64_t count = std::min(std::ssize(staged), elements - first);
+      fill_normal(staged.data(), count, first);
+      context_.upload(cut(first, 1, count).data, staged.data(), count * sizeof zero);
+    }
+  });
+  elements_ = elements;
+}
+
+View Pool::cut(std::int64_t first, std::int64_t rows, std::int64_t cols) const {
+  return {static_cast<std::byte*>(buffer_.get()) + first * size_of(type_), type_, rows, cols};
+}
+
+Workload::Workload(Pool& pool, const Problem& problem) : pool_(pool), problem_(problem) {
+  const auto [m, n, k] = std::tuple(problem.m, problem.n, problem.k);
+  if (std::min({m, n, k}) < 1 || std::max({m * k, n * k, m * n}) > kLargestOperand) {
+    fail(ErrorKind::argument, "each matrix to be timed must have from 1 to 2^36 elements, but {}",
+         describe(problem));
+  }
+  weight_pitch_ = round_up(n * k, kOperandAlignment);
+  copies_ = std::min(ceil_div(kRotatedBytes, weight_pitch_ * size_of(pool.type())), kMostCopies);
+  pool.reserve(2 * copies_ * weight_pitch_ + m * k);
+  c_ = context().allocate(m * n * size_of(problem.c.type));
+  scales_ = context().allocate(sizeof kScales);
+  context().upload(scales_.get(), kScales, sizeof kScales);
+
+  sample_rows_ = sample(m, 8);
+  sample_cols_ = sample(n, 64);
+  const Operands first = operands(Side::ours, 0);
+  std::vector<std::vector<double>> columns;
+  for (const std::int64_t col : sample_cols_) columns.push_back(fetch_row(first.b.transposed(), col));
+  for (const std::int64_t row : sample_rows_) {
+    const std::vector<double> a = fetch_row(first.a, row);
+    for (const auto& column : columns) expected_.push_back(dot(a, column, double{kScaleA} * kScaleB));
+  }
+}
+
+Operands Workload::operands(Side side, std::int64_t copy) const {
+  const auto* scales = static_cast<const float*>(scales_.get());
+  const std::int64_t weight = (side == Side::peer ? copies_ : 0) + copy % copies_;
+  return {.c = {c_.get(), problem_.c.type, problem_.m, problem_.n},
+          .a = pool_.cut(2 * copies_ * weight_pitch_, problem_.m, problem_.k),
+          .b = pool_.cut(weight * weight_pitch_, problem_.n, problem_.k).transposed(),
+          .scale_a = view(scales, 1, 1),
+          .scale_b = view(scales + 4, 1, 1)};
+}
+
+std::vector<double> Workload::fetch_row(const ConstView& on_device, std::int64_t row) const {
+  std::vector<std::byte> bytes(on_device.cols * size_of(on_device.type));
+  context().download(bytes.data(), on_device.address(row, 0), bytes.size());
+  return row_of({bytes.data(), on_device.type, 1, on_device.cols}, 0);
+}
+
+std::optional<std::string> Workload::check(const Product& product) const {
+  const Operands first = operands(Side::ours, 0);
+  const std::vector<unsigned char> poison(problem_.n * size_of(first.c.type), kPoison);
+  for (const std::int64_t row : sample_rows_)
+    context().upload(first.c.address(row, 0), poison.data(), poison.size());
+  product(first, nullptr);
+
+  const bool short_accumulator = is_fp8(first.a.type) && context().device().platform == Platform::cuda;
+  const Tolerance tolerance = Tolerance::rounding(first.c.type, problem_.k, short_accumulator);
+  auto expected = expected_.begin();
+  for (const std::int64_t row : sample_rows_) {
+    const std::vector<double> found = fetch_row(first.c, row);
+    if (std::any_of(found.begin(), found.end(), [](double value) { return std::isnan(value); })) {
+      return fmt::format("row {} of c was not written in full", row);
+    }
+    for (const std::int64_t col : sample_cols_) {
+      if (auto fault = tolerance.judge(found[col], *expected++, row, col)) return fault;
+    }
+  }
+  return std::nullopt;
+}
+
+Contender Workload::record(const Product& product, Side side) const {
+  // A replay must be long enough for its ends, where nothing overlaps, not to count.
+  const double call_us = plan(problem_, context().device()).estimated_us;
+  const auto laps =
+      static_cast<std::int64_t>(std::ceil(kShortestReplayUs / (std::max(call_us, 1.0) * double(copies_))));
+  const std::int64_t calls = laps * copies_;
+  const auto enqueue = [this, product, side, calls](Stream stream) {
+    for (std::int64_t call = 0; call < calls; ++call) product(operands(side, call), stream);
+  };
+  return {context().record(enqueue), calls};
+}
+
+std::vector<double> race(const std::vector<Contender>& contenders, int rounds, double seconds) {
+  for (const Contender& contender : contenders) contender.replay();
+  std::vector<std::vector<double>> times(contenders.size());
+  std::vector<std::size_t> order(contenders.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::mt19937 random(1);
+  double elapsed = 0;
+  for (int round = 0; round < rounds || elapsed < seconds; ++round) {
+    std::shuffle(order.begin(), order.end(), random);  // so that none always follows the hottest
+    for (const std::size_t index : order) {
+      const double taken = contenders[index].replay();
+      elapsed += taken;
+      times[index].push_back(taken * 1e6 / double(contenders[index].calls));
+    }
+  }
+  std::vector<double> medians;
+  for (std::vector<double>& samples : times) {
+    std::sort(samples.begin(), samples.end());
+    medians.push_back(samples[samples.size() / 2]);
+  }
+  return medians;
+}
+
+}  // namespace matmux::bench

@@ -1,0 +1,146 @@
+#include <cmath>
+#include <cstdio>
+
+#include "bench/cublaslt.hpp"
+#include "bench/divisor_rule.hpp"
+#include "cli/sweep.hpp"
+#include "support/csv.hpp"
+#include "support/file.hpp"
+
+namespace matmux::cli {
+namespace {
+
+using namespace bench;
+
+constexpr int kRounds = 7;
+constexpr double kSecondsAPoint = 0.1;
+
+struct Mode {
+  std::string_view name;
+  Pdl pdl;
+  bool constant_b;
+};
+
+constexpr Mode kModes[] = {
+    {"plain", Pdl::off, false}, {"default", Pdl::automatic, false}, {"constant_b", Pdl::automatic, true}};
+
+struct Peer {
+  std::string name = "no peer";
+  std::function<std::optional<Product>(const Workload&)> product = [](const Workload&) {
+    return std::nullopt;
+  };
+};
+
+Peer find_peer(const Context& context, bool against_rule) {
+  if (against_rule) {
+    return {"the divisor rule", [](const Workload& workload) -> std::optional<Product> {
+              const std::optional<Config> config =
+                  divisor_rule(workload.problem(), workload.context().device());
+              if (!config) return std::nullopt;
+              return our_product(workload.context(), {.config = config});
+            }};
+  }
+  if (context.device().platform != Platform::cuda) return {};
+  try {
+    const CublasLt library(context);
+    return {library.version(),
+            [library](const Workload& workload) { return library.best_product(workload); }};
+  } catch (const Error& error) {
+    fmt::print("{}\n", error.what());
+    return {};
+  }
+}
+
+struct Point {
+  Problem problem;
+  std::vector<double> ours_us;  ///< by mode
+  std::optional<double> peer_us;
+};
+
+Point measure(const Workload& workload, std::span<const Mode> modes, const Peer& peer) {
+  const Problem& problem = workload.problem();
+  std::vector<Contender> contenders;
+  const auto enter = [&](const Product& product, Side side) {
+    if (const auto fault = workload.check(product))
+      fail(ErrorKind::device, "wrong result at {}: {}", describe(problem), *fault);
+    contenders.push_back(workload.record(product, side));
+  };
+  for (const Mode& mode : modes) {
+    enter(our_product(workload.context(), {.split_k = problem.split_k,
+                                           .pdl = mode.pdl,
+                                           .constant_b = mode.constant_b,
+                                           .config = problem.config}),
+          Side::ours);
+  }
+  const std::optional<Product> theirs = peer.product(workload);
+  if (theirs) enter(*theirs, Side::peer);
+
+  Point point{problem, race(contenders, kRounds, kSecondsAPoint), std::nullopt};
+  if (theirs) point.peer_us = point.ours_us.back();
+  point.ours_us.resize(modes.size());
+  return point;
+}
+
+void print_summary(const std::vector<Point>& points, std::span<const Mode> modes) {
+  for (const std::string_view range : kRanges) {
+    std::vector<Point> compared;
+    std::copy_if(points.begin(), points.end(), std::back_inserter(compared),
+                 [&](const Point& point) { return point.peer_us && range_of(point.problem.m) == range; });
+    if (compared.empty()) continue;
+    fmt::print("{:<8} {:>3} points, geometric-mean speed-up:", range, compared.size());
+    for (std::size_t mode = 0; mode < modes.size(); ++mode) {
+      double log_sum = 0;
+      double worst = INFINITY;
+      for (const Point& point : compared) {
+        log_sum += std::log(*point.peer_us / point.ours_us[mode]);
+        worst = std::min(worst, *point.peer_us / point.ours_us[mode]);
+      }
+      fmt::print("  {} {:.3f}x (worst {:.2f}x)", modes[mode].name,
+                 std::exp(log_sum / double(compared.size())), worst);
+    }
+    fmt::print("\n");
+  }
+}
+
+}  // namespace
+
+int benchmark(const Sweep& sweep, const BenchArguments& arguments, const Choice& choice,
+              const ContextOptions& where) {
+  const Context context(where);
+  const std::vector<Problem> problems = problems_of(sweep, kSuiteM, choice, context.device());
+  context.prepare(problems);
+  const Peer peer = find_peer(context, arguments.against_rule);
+  const std::span<const Mode> modes(kModes,
+                                    context.device().platform == Platform::cpu ? 1 : std::size(kModes));
+
+  fmt::print("{}, {}, against {}; microseconds a call, and speed-up\n{:>20} {:>6} {:>6} {:>10}",
+             context.device().name, context.compiler(), peer.name, "M", "N", "K", "peer");
+  for (const Mode& mode : modes) fmt::print(" {:>10}      ", mode.name);
+  fmt::print(" kernel\n");
+
+  Pool pool(context, problems.front().a.type);
+  std::vector<Point> points;
+  std::string table = "device,dtype,m,n,k,kernel,source,contender,us\n";
+  for (const Problem& p : problems) {
+    const Point& point = points.emplace_back(measure(Workload(pool, p), modes, peer));
+    const Plan chosen = plan(p, context.device(), context.tuning());
+    const std::string key =
+        fmt::format("{},{},{},{},{},{},{}", csv::quote(context.device().name), name_of(p.a.type), p.m, p.n,
+                    p.k, name_of(chosen.config), name_of(chosen.source));
+    fmt::print("{:<11}{:>9} {:>6} {:>6} {:>10}", fmt::format("[{}/{}]", points.size(), problems.size()), p.m,
+               p.n, p.k, point.peer_us ? fmt::format("{:.2f}", *point.peer_us) : "-");
+    if (point.peer_us) table += fmt::format("{},{},{:.3f}\n", key, peer.name, *point.peer_us);
+    for (std::size_t mode = 0; mode < modes.size(); ++mode) {
+      const double us = point.ours_us[mode];
+      fmt::print(" {:>10.2f} {:<5}", us, point.peer_us ? fmt::format("{:.2f}x", *point.peer_us / us) : "");
+      table += fmt::format("{},{},{:.3f}\n", key, modes[mode].name, us);
+    }
+    fmt::print(" {}\n", name_of(chosen.config));
+    std::fflush(stdout);
+    if (!arguments.csv.empty()) write_atomically(arguments.csv, {table}, Keep::as_document);
+  }
+  print_summary(points, modes);
+  return 0;
+}
+
+}  // namespace matmux::cli

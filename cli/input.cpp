@@ -1,0 +1,169 @@
+#include "cli/input.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "support/fail.hpp"
+#include "support/text.hpp"
+
+namespace matmux::cli {
+namespace {
+
+using Kind = Encoding::Kind;
+
+std::string describe(const Encoding& encoding) {
+  switch (encoding.kind) {
+    case Kind::native: return std::string(name_of(encoding.type));
+    case Kind::float64: return "float64";
+    case Kind::signed_integer: return fmt::format("int{}", 8 * encoding.bytes);
+    case Kind::unsigned_integer: return fmt::format("uint{}", 8 * encoding.bytes);
+    case Kind::opaque: break;
+  }
+  return fmt::format("untyped {}-byte elements", encoding.bytes);
+}
+
+double wide_element(const char* element, const Encoding& encoding) {
+  std::uint64_t bits = 0;
+  std::memcpy(&bits, element, encoding.bytes);
+  if (encoding.kind == Kind::float64) return __builtin_bit_cast(double, bits);
+  if (encoding.kind == Kind::unsigned_integer) return static_cast<double>(bits);
+  const int unused = 64 - 8 * encoding.bytes;
+  return static_cast<double>(static_cast<std::int64_t>(bits << unused) >> unused);
+}
+
+/// Rewrites float64 and integer elements as FP32.
+void narrow(Tensor& tensor) {
+  const std::size_t count = tensor.bytes.size() / tensor.encoding.bytes;
+  std::string narrowed(count * sizeof(float), '\0');
+  for (std::size_t i = 0; i < count; ++i) {
+    const double wide = wide_element(&tensor.bytes[i * tensor.encoding.bytes], tensor.encoding);
+    const auto value = static_cast<float>(wide);
+    if (std::isinf(value) && !std::isinf(wide))
+      fail(ErrorKind::type, "{} holds {}, which is too large for f32", tensor.name, wide);
+    std::memcpy(&narrowed[i * sizeof(float)], &value, sizeof(float));
+  }
+  tensor.bytes = std::move(narrowed);
+  tensor.encoding = Encoding::of(DType::f32);
+}
+
+void make_native(Tensor& tensor, std::optional<DType> dtype) {
+  const Encoding stored = tensor.encoding;
+  if (stored.kind == Kind::native) return;
+  if (stored.kind == Kind::opaque) {
+    // Of the two-byte types only BF16 lacks a NumPy code.
+    const DType type = stored.bytes == 2 ? DType::bf16 : dtype.value_or(DType::f32);
+    if (size_of(type) != stored.bytes) {
+      fail(ErrorKind::type, "{} holds {}, as NumPy saves FP8; say which with --dtype e4m3 or --dtype e5m2",
+           tensor.name, describe(stored));
+    }
+    tensor.encoding = Encoding::of(type);
+    return;
+  }
+  if (stored.kind == Kind::unsigned_integer && dtype && *dtype != DType::f32 &&
+      size_of(*dtype) == stored.bytes) {
+    fail(ErrorKind::type,
+         "{0} is {1}, which could be numbers or the bits of {2}; save numbers as floats, or bits as "
+         ".view('V{3}')",
+         tensor.name, describe(stored), name_of(*dtype), stored.bytes);
+  }
+  if (stored.kind != Kind::float64 && !dtype) {
+    fail(ErrorKind::type, "{} is {}, but matmux multiplies floating-point types; convert it with --dtype",
+         tensor.name, describe(stored));
+  }
+  narrow(tensor);
+}
+
+/// The power of two to divide by before converting. It is 1 where a plain conversion already has the largest
+/// magnitude in the type's upper range; otherwise values would saturate, or be lost among the subnormals.
+float fitting_scale(const Tensor& tensor, DType to) {
+  const DType from = tensor.encoding.type;
+  if (from == to || to == DType::f32 || to == DType::bf16) return 1;
+  const float largest = with_element_type(from, [&](auto element) {
+    float found = 0;
+    for (std::size_t at = 0; at < tensor.bytes.size(); at += sizeof element) {
+      std::memcpy(&element, &tensor.bytes[at], sizeof element);
+      const float magnitude = std::abs(to_float(element));
+      if (std::isinf(magnitude) && is_fp8(to))
+        fail(ErrorKind::type, "{} holds an infinity, which would become finite in {}", tensor.name,
+             name_of(to));
+      if (std::isfinite(magnitude)) found = std::max(found, magnitude);
+    }
+    return found;
+  });
+  const float limit = to == DType::e4m3 ? to_float(E4m3{E4m3::largest})
+                                        : to_float(E5m2{E5m2::largest});  // FP16's is no lower
+  if (largest == 0 || (largest >= 1 && largest <= limit)) return 1;
+  return std::ldexp(1.0F, std::max(std::ilogb(largest) + 1 - std::ilogb(limit), -126));
+}
+
+}  // namespace
+
+Input::Input(Tensor tensor, std::optional<DType> dtype)
+    : tensor_(std::move(tensor)), stored_as_(describe(tensor_.encoding)) {
+  const std::vector<std::int64_t>& shape = tensor_.shape;
+  if (shape.size() != 2 || std::max(shape[0], shape[1]) > kMaxExtent) {
+    fail(ErrorKind::argument, "{} must be a matrix, 2-D with sides up to {}, but its shape is {}",
+         tensor_.name, kMaxExtent, shape_text(shape));
+  }
+  make_native(tensor_, dtype);
+  type_ = dtype.value_or(tensor_.encoding.type);
+  scale_ = fitting_scale(tensor_, type_);
+}
+
+ConstView Input::view() const {
+  const std::int64_t rows = tensor_.shape[0];
+  const std::int64_t cols = tensor_.shape[1];
+  if (tensor_.column_major)
+    return ConstView{tensor_.bytes.data(), tensor_.encoding.type, cols, rows}.transposed();
+  return {tensor_.bytes.data(), tensor_.encoding.type, rows, cols};
+}
+
+std::string Input::remark() const {
+  if (stored_as_ == name_of(type_)) return {};
+  const std::string scaled = scale_ == 1 ? "" : fmt::format(" with scale 2^{}", std::ilogb(scale_));
+  return fmt::format("{} read as {}{}", stored_as_, type_ == DType::f32 ? "FP32" : name_of(type_), scaled);
+}
+
+Input::OnDevice Input::upload(const Context& context, bool transposed) const {
+  const ConstView source = transposed ? view().transposed() : view();
+  const std::int64_t size = size_of(type_);
+  const std::int64_t pitch = round_up(source.cols, 16 / size);
+  const auto bytes = static_cast<std::size_t>(source.rows * pitch * size);
+  OnDevice copy{context.allocate(bytes), {nullptr, type_, source.rows, source.cols, pitch}};
+  copy.lines.data = copy.memory.get();
+
+  if (source.type == type_ && source.col_stride == 1 && source.row_stride == pitch && pitch == source.cols) {
+    context.upload(copy.lines.data, source.data, bytes);
+  } else {
+    std::vector<std::byte> staged(bytes);
+    convert({staged.data(), type_, source.rows, source.cols, pitch}, source, 1 / scale_);
+    context.upload(copy.lines.data, staged.data(), bytes);
+  }
+  return copy;
+}
+
+float read_scale(const std::string& text, std::string_view flag) {
+  std::optional<double> number = parse_number<double>(trim(text));
+  if (!number) {
+    const TensorPath path = TensorPath::parse(text);
+    if (std::error_code error; !std::filesystem::exists(path.file, error)) {
+      fail(ErrorKind::argument, "{} must be a number such as 0.5, or a file, but it is '{}'", flag, text);
+    }
+    Tensor tensor = read_tensor(path);
+    if (tensor.bytes.size() != static_cast<std::size_t>(tensor.encoding.bytes)) {
+      fail(ErrorKind::argument, "{} must be one number for the whole tensor, but {} has shape {}", flag,
+           tensor.name, shape_text(tensor.shape));
+    }
+    make_native(tensor, DType::f32);
+    float value = 0;
+    convert(matmux::view(&value, 1, 1), {tensor.bytes.data(), tensor.encoding.type, 1, 1});
+    number = value;
+  }
+  const auto scale = static_cast<float>(*number);
+  if (!std::isfinite(scale))
+    fail(ErrorKind::argument, "{} must be finite in FP32, but it is {}", flag, *number);
+  return scale;
+}
+
+}  // namespace matmux::cli

@@ -1,0 +1,174 @@
+#include <fmt/format.h>
+
+#include <CLI/CLI.hpp>
+#include <csignal>
+
+#include "cli/commands.hpp"
+
+namespace matmux::cli {
+namespace {
+
+/// Declares the commands. Only one runs, so they share the variables that their flags fill.
+class CommandLine {
+ public:
+  CommandLine() {
+    app_.set_version_flag("--version", fmt::format("matmux {}", version()));
+    app_.require_subcommand(0, 1);
+    declare_run();
+    declare_explain();
+    declare_timing();
+    declare_machine();
+  }
+
+  int execute(int argc, char** argv) {
+    try {
+      app_.parse(argc, argv);
+    } catch (const CLI::ParseError& error) {
+      return app_.exit(error) == 0 ? 0 : kUsageStatus;
+    }
+    if (app_.get_subcommands().empty()) {
+      fmt::print(stderr, "{}", app_.help());
+      return kUsageStatus;
+    }
+    return status_;
+  }
+
+ private:
+  static constexpr int kUsageStatus = 2;
+
+  CLI::App* command(const std::string& name, const std::string& summary, std::function<int()> action) {
+    return app_.add_subcommand(name, summary)->callback([this, action = std::move(action)] {
+      status_ = action();
+    });
+  }
+
+  void add_device(CLI::App* app) {
+    app->add_option("--device", where_.device, "auto, cpu or cuda; CUDA_VISIBLE_DEVICES picks among GPUs")
+        ->check(CLI::IsMember({"auto", "cpu", "cuda"}, CLI::ignore_case).description(""));
+  }
+
+  void add_tuning(CLI::App* app) {
+    app->add_option("--tuning", where_.tuning_table, "A table written by `tune`");
+  }
+  void add_config(CLI::App* app) {
+    app->add_option("--config", choice_.config, "Force a kernel, named as `explain` does");
+  }
+
+  void add_types(CLI::App* app,
+                 const std::string& input_help = "e4m3 (the default), e5m2, bf16, f16 or f32") {
+    app->add_option("--dtype", choice_.dtype, input_help);
+    app->add_option("--out-dtype", choice_.out_dtype, "bf16, f16 or f32");
+  }
+
+  void add_planning(CLI::App* app) {
+    add_config(app);
+    app->add_option("--split-k", choice_.split_k, "The most pieces to cut K into");
+    add_tuning(app);
+    add_device(app);
+  }
+
+  void add_sweep(CLI::App* app) {
+    CLI::Option* one = app->add_option("mnk", sweep_.mnk, "M N K of one problem")->expected(3);
+    app->add_option("--m", sweep_.ms, "Values of M, such as 1,16,64")->delimiter(',')->excludes(one);
+    app->add_option("--shape", sweep_.shapes, "Weights as NxK; by default those of Llama 8B and 405B")
+        ->delimiter(',')
+        ->excludes(one);
+    add_types(app);
+  }
+
+  void declare_run() {
+    CLI::App* app = command("run", "Multiply two files: C = scale_a * scale_b * (A @ B)",
+                            [this] { return run(run_, choice_, where_); });
+    app->add_option("A", run_.a, "(M,K), as FILE.npy or FILE.safetensors:NAME")->required();
+    app->add_option("B", run_.b, "(K,N), likewise")->required();
+    app->add_option("-o,--output", run_.output, "FILE.npy or FILE.safetensors[:NAME]")->required();
+    app->add_flag("--transpose-b", run_.transpose_b, "B is stored (N,K), as checkpoints store weights");
+    app->add_option("--scale-a", run_.scale_a, "A number, or a tensor of one element");
+    app->add_option("--scale-b", run_.scale_b, "Likewise");
+    add_types(app, "Convert the inputs to e4m3, e5m2, bf16, f16 or f32");
+    add_planning(app);
+  }
+
+  void declare_explain() {
+    CLI::App* app = command("explain", "Show the plan for a problem, and the candidates that lost",
+                            [this] { return explain(explain_, choice_, where_); });
+    app->add_option("M", explain_.m)->required();
+    app->add_option("N", explain_.n)->required();
+    app->add_option("K", explain_.k)->required();
+    CLI::Option* named = app->add_option("--target", explain_.target,
+                                         "Plan for cpu, a100, h100, h200 or b200, and not for this machine");
+    app->add_flag("--json", explain_.json, "Print JSON");
+    app->add_flag("--all", explain_.all, "List every candidate");
+    add_types(app);
+    add_planning(app);
+    named->excludes("--device");
+  }
+
+  void declare_timing() {
+    CLI::App* app = command("bench", "Time matmux beside the vendor's library",
+                            [this] { return benchmark(sweep_, bench_, choice_, where_); });
+    add_sweep(app);
+    app->add_option("--csv", bench_.csv, "Also write every time to this file");
+    app->add_flag("--divisor-rule", bench_.against_rule,
+                  "Make the peer our own kernel, with the widest tile that divides N");
+    add_planning(app);
+
+    app = command("tune", "Search for the fastest configs, and write a tuning table",
+                  [this] { return tune(sweep_, tune_, choice_, where_); });
+    add_sweep(app);
+    app->add_option("-o,--output", tune_.table, "The table to make or add to")->required();
+    app->add_option("--shortlist", tune_.shortlist, "How many of the cost model's best to time")
+        ->check(CLI::Range(1, 100000))
+        ->capture_default_str();
+    app->add_option("--log", tune_.log, "Also write every candidate's time to this file");
+    add_device(app);
+  }
+
+  void declare_machine() {
+    CLI::App* app = command("precompile", "Fill a kernel cache, with no GPU needed",
+                            [this] { return fill_cache(target_, directory_, choice_); });
+    app->add_option("--target", target_, "a100, h100, h200 or b200")->required();
+    app->add_option("--dir", directory_, "The cache to fill")->required();
+    add_types(app);
+
+    app = command("info", "Show what was found on this machine, and why the rest was not",
+                  [this] { return info(where_); });
+    add_tuning(app);
+    add_device(app);
+
+    app = command("selftest", "Check every kernel family against a reference",
+                  [this] { return selftest(selftest_, choice_, where_); });
+    app->add_flag("--all", selftest_.all, "Every config, and not a few of each family");
+    app->add_flag("--small", selftest_.small, "Small shapes only, as for a sanitizer");
+    add_config(app);
+    add_device(app);
+  }
+
+  CLI::App app_{"matmux: matrix multiplication for LLM inference", "matmux"};
+  int status_ = 0;
+  ContextOptions where_;
+  Choice choice_;
+  RunArguments run_;
+  ExplainArguments explain_;
+  Sweep sweep_;
+  BenchArguments bench_;
+  TuneArguments tune_;
+  SelftestArguments selftest_;
+  std::filesystem::path directory_;
+  std::string target_;
+};
+
+}  // namespace
+}  // namespace matmux::cli
+
+int main(int argc, char** argv) {
+  std::signal(SIGXFSZ, SIG_IGN);  // a write past the size limit then fails, and its draft is removed
+  try {
+    return matmux::cli::CommandLine().execute(argc, argv);
+  } catch (const std::bad_alloc&) {
+    std::fputs("matmux: out of memory\n", stderr);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "matmux: %s\n", error.what());
+  }
+  return 1;
+}

@@ -1,0 +1,140 @@
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "cli/commands.hpp"
+#include "cli/input.hpp"
+#include "support/fail.hpp"
+#include "support/text.hpp"
+
+namespace matmux::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Where the result goes. All that can be wrong with that is found before the work is done.
+class Output {
+ public:
+  explicit Output(const RunArguments& arguments) {
+    const TensorPath path = TensorPath::parse(arguments.output);
+    file_ = path.file;
+    name_ = path.tensor.value_or("c");
+    const std::string extension = lowercase(file_.extension().string());
+    is_npy_ = extension == ".npy";
+    if (is_npy_ ? path.tensor.has_value()
+                : extension != ".safetensors" || name_.empty() || name_ == "__metadata__") {
+      fail(ErrorKind::argument,
+           "the output must be FILE.npy, FILE.safetensors or FILE.safetensors:NAME, but it is '{}'",
+           arguments.output);
+    }
+    std::error_code error;
+    if (!fs::is_directory(fs::absolute(file_).parent_path(), error)) {
+      fail(ErrorKind::file, "cannot write {}: its directory does not exist", file_.string());
+    }
+    for (const std::string& input : {arguments.a, arguments.b, arguments.scale_a, arguments.scale_b}) {
+      if (fs::equivalent(TensorPath::parse(input).file, file_, error)) {
+        fail(ErrorKind::file, "the output {} is also an input, which would be lost", file_.string());
+      }
+    }
+    if (!is_npy_ && fs::is_regular_file(file_, error) && fs::file_size(file_, error) > 0) {
+      std::vector<std::string> others = safetensors_names(InputFile(file_));
+      std::erase(others, name_);
+      if (!others.empty())
+        fail(ErrorKind::file, "{} holds other tensors, such as '{}', which would be lost", file_.string(),
+             others.front());
+    }
+  }
+
+  /// NumPy has no BF16, so there the default is the FP32 sum itself.
+  [[nodiscard]] DType default_type(DType input) const {
+    const DType type = default_output(input);
+    return is_npy_ && type == DType::bf16 ? DType::f32 : type;
+  }
+
+  [[nodiscard]] bool widens(DType type) const { return is_npy_ && type == DType::bf16; }
+
+  void write(const ConstView& c) const {
+    if (!is_npy_) return write_safetensors(file_, name_, c);
+    if (!widens(c.type)) return write_npy(file_, c);
+    std::vector<float> wide(c.rows * c.cols);
+    convert(view(wide.data(), c.rows, c.cols), c);
+    write_npy(file_, view(wide.data(), c.rows, c.cols));
+  }
+
+ private:
+  fs::path file_;
+  std::string name_;
+  bool is_npy_;
+};
+
+void check_agreement(const Input& a, const Input& b, bool transpose_b) {
+  const std::int64_t k = a.view().cols;
+  const ConstView logical_b = transpose_b ? b.view().transposed() : b.view();
+  if (k != logical_b.rows) {
+    const char* hint = k != logical_b.cols ? ""
+                       : transpose_b       ? "; try without --transpose-b"
+                                           : "; a weight stored (N,K) needs --transpose-b";
+    fail(ErrorKind::argument, "shapes do not match: {} is {}, so K is {}, but {} is {}, so K is {}{}",
+         a.tensor().name, shape_text(a.tensor().shape), k, b.tensor().name, shape_text(b.tensor().shape),
+         logical_b.rows, hint);
+  }
+  if (a.type() != b.type() && !(is_fp8(a.type()) && is_fp8(b.type()))) {
+    fail(ErrorKind::type, "types do not match: {} is {}, but {} is {}; convert both with --dtype",
+         a.tensor().name, name_of(a.type()), b.tensor().name, name_of(b.type()));
+  }
+}
+
+/// A checkpoint's FP8 weight means little without the scale that is stored beside it.
+void mention_unused_scale(const Tensor& weight) {
+  for (const std::string& sibling : weight.siblings) {
+    const std::string owner = fmt::format(":{}", sibling.substr(0, sibling.rfind("_scale")));
+    if (sibling.find("_scale") != std::string::npos && weight.name.ends_with(owner)) {
+      fmt::print(stderr, "note: the file also holds {}, which is applied only if passed as --scale-b\n",
+                 sibling);
+    }
+  }
+}
+
+}  // namespace
+
+int run(const RunArguments& arguments, const Choice& choice, const ContextOptions& where) {
+  const Output output(arguments);
+  const std::optional<DType> dtype =
+      choice.dtype.empty() ? std::nullopt : std::optional(parse_dtype(choice.dtype));
+  const Input a(read_tensor(TensorPath::parse(arguments.a)), dtype);
+  const Input b(read_tensor(TensorPath::parse(arguments.b)), dtype);
+  check_agreement(a, b, arguments.transpose_b);
+  if (arguments.scale_b.empty()) mention_unused_scale(b.tensor());
+  const Options options{
+      .scale_a = a.scale() * read_scale(arguments.scale_a, "--scale-a"),
+      .scale_b = b.scale() * (arguments.scale_b.empty() ? 1 : read_scale(arguments.scale_b, "--scale-b")),
+      .split_k = choice.split_k,
+      .config = choice.forced()};
+
+  const DType out_type =
+      choice.out_dtype.empty() ? output.default_type(a.type()) : parse_dtype(choice.out_dtype);
+  View c{nullptr, out_type, a.view().rows, arguments.transpose_b ? b.view().rows : b.view().cols};
+  const std::size_t bytes = static_cast<std::size_t>(c.rows * c.cols) * size_of(out_type);
+
+  const Context context(where);
+  const Buffer c_memory = context.allocate(bytes);
+  c.data = c_memory.get();
+  const Input::OnDevice tokens = a.upload(context, false);
+  const Input::OnDevice weights = b.upload(context, !arguments.transpose_b);
+  const Problem problem = Problem::of(c, tokens.lines, weights.lines.transposed(), options);
+  matmul(c, tokens.lines, weights.lines.transposed(), context, options);
+  std::vector<std::byte> result(bytes);
+  context.download(result.data(), c.data, bytes);
+  output.write({result.data(), out_type, c.rows, c.cols});
+
+  std::vector<std::string> remarks;
+  if (!a.remark().empty()) remarks.push_back("; A: " + a.remark());
+  if (!b.remark().empty()) remarks.push_back("; B: " + b.remark());
+  if (output.widens(out_type)) remarks.emplace_back("; C stored as float32, since .npy has no bf16");
+  fmt::print("wrote {}: {}, on {} by {}{}\n", arguments.output, describe(problem), context.device().name,
+             name_of(plan(problem, context.device(), context.tuning()).config), fmt::join(remarks, ""));
+  return 0;
+}
+
+}  // namespace matmux::cli

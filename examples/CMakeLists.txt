@@ -1,0 +1,10 @@
+# Also builds on its own, against an installed matmux: cmake -S examples -B DIR -DCMAKE_PREFIX_PATH=PREFIX
+cmake_minimum_required(VERSION 3.22)
+project(matmux_examples LANGUAGES CXX)
+
+if(NOT TARGET matmux::matmux)
+  find_package(matmux 0.1 REQUIRED)
+endif()
+
+add_executable(linear linear.cpp)
+target_link_libraries(linear PRIVATE matmux::matmux)

@@ -1,0 +1,19 @@
+find_package(GTest REQUIRED)
+find_package(Python REQUIRED COMPONENTS Interpreter)
+include(GoogleTest)
+
+file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
+add_executable(matmux_tests ${test_sources})
+target_compile_options(matmux_tests PRIVATE -O1)
+target_link_libraries(matmux_tests PRIVATE matmux_bench hwy::hwy GTest::gmock GTest::gtest_main)
+
+set(own_cache "MATMUX_CACHE_DIR=${PROJECT_BINARY_DIR}/kernel-cache")
+gtest_discover_tests(matmux_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES ENVIRONMENT "${own_cache}")
+
+add_test(NAME command_line COMMAND Python::Interpreter -m pytest -q -rs WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
+set_tests_properties(command_line PROPERTIES ENVIRONMENT "MATMUX=$<TARGET_FILE:matmux_cli>;${own_cache}")
+
+add_test(NAME installed_package
+         COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR} -DEXAMPLES=${PROJECT_SOURCE_DIR}/examples
+                 -P ${CMAKE_CURRENT_SOURCE_DIR}/installed_package.cmake)
+set_tests_properties(installed_package PROPERTIES ENVIRONMENT "${own_cache}")

@@ -1,0 +1,157 @@
+#include <fmt/format.h>
+
+#include <random>
+#include <set>
+
+#include "bench/divisor_rule.hpp"
+#include "bench/suite.hpp"
+#include "matmux/device/common/tile_order.hpp"
+#include "tests/fixtures.hpp"
+
+namespace matmux::test {
+namespace {
+
+Problem fp8(std::int64_t m, std::int64_t n, std::int64_t k) {
+  return Problem::packed(m, n, k, DType::e4m3, DType::bf16);
+}
+
+/// Log-uniform, so that tiny and huge extents are both common.
+std::int64_t any_extent(std::mt19937& random, double largest_log2) {
+  return static_cast<std::int64_t>(std::exp2(std::uniform_real_distribution(0.0, largest_log2)(random)));
+}
+
+TEST(Planner, EveryTargetPlansTheSuiteOrSaysWhyNot) {
+  const std::map<std::string_view, std::string_view> backends = {
+      {"cpu", "cpu"}, {"a100", "sm80"}, {"h100", "sm90"}, {"h200", "sm90"}, {"b200", "sm80"}};
+  for (const Target& known : targets()) {
+    if (!backends.contains(known.name)) {
+      EXPECT_THAT(error_of([&] { plan(fp8(16, 4096, 4096), known.device); }),
+                  HasSubstr("no kernel for " + known.device.name));
+      continue;
+    }
+    for (const auto [n, k] : bench::kSuiteShapes) {
+      for (const std::int64_t m : bench::kSuiteM) {
+        EXPECT_EQ(backend_of(plan(fp8(m, n, k), known.device).config.family), backends.at(known.name));
+      }
+    }
+  }
+}
+
+TEST(Planner, TablesCoverEveryMOfTheLlamaShapes) {
+  for (const char* name : {"h100", "h200"}) {
+    for (const auto [n, k] : bench::kSuiteShapes) {
+      for (std::int64_t m = 1; m < 100000; m += 1 + m / 16) {
+        ASSERT_EQ(plan(fp8(m, n, k), target(name)).source, PlanSource::table)
+            << name << " " << describe(fp8(m, n, k));
+      }
+    }
+    EXPECT_EQ(plan(fp8(16, 4104, 4096), target(name)).source, PlanSource::heuristic);
+  }
+}
+
+TEST(Planner, BuiltInRowsNameCatalogueConfigs) {
+  ASSERT_FALSE(TuningTable::built_in().rows.empty());
+  const std::vector<Config> configs = catalogue(target("h100"));
+  for (const TuningRow& row : TuningTable::built_in().rows)
+    EXPECT_THAT(configs, testing::Contains(parse_config(row.config)));
+}
+
+TEST(Planner, AnyProblemGetsALaunchablePlan) {
+  std::mt19937 random(3);
+  for (int round = 0; round < 3000; ++round) {
+    const std::int64_t k = any_extent(random, 31) & (round % 2 == 0 ? ~15 : ~0);
+    Problem problem = Problem::packed(any_extent(random, 31), any_extent(random, 31), k, DType::e4m3,
+                                      kOutputDTypes[round % 3]);
+    if (round % 5 == 0) problem.split_k = 1 + round % 4;
+    const Plan chosen = plan(problem, target("h100"));
+    const Tiling& t = chosen.config.tiling;
+    SCOPED_TRACE(describe(problem) + " " + name_of(chosen.config));
+    ASSERT_GE(chosen.schedule.blocks, 1);
+    ASSERT_LE(chosen.schedule.blocks, kMaxExtent);
+    ASSERT_EQ(chosen.schedule.blocks % (std::int64_t{t.cluster_m} * t.cluster_n * t.split_k), 0);
+    ASSERT_LE(chosen.schedule.shared_bytes, 227 * 1024);
+    ASSERT_LE(chosen.schedule.box_n, t.n);
+    ASSERT_LE(t.split_k, problem.split_k.value_or(8));
+    ASSERT_TRUE(std::isfinite(chosen.estimated_us));
+  }
+}
+
+TEST(Planner, TheCostModelNeverRanksBelowTheDivisorRule) {
+  std::mt19937 random(4);
+  for (int round = 0; round < 2000; ++round) {
+    const Problem problem =
+        fp8(any_extent(random, 14), 8 * any_extent(random, 13), 128 * any_extent(random, 8));
+    const Device& device = target(round % 2 == 0 ? "h100" : "h200");
+    Problem by_rule = problem;
+    by_rule.config = bench::divisor_rule(problem, device);
+    ASSERT_TRUE(by_rule.config);
+    ASSERT_LE(plan(problem, device, {}).estimated_us, plan(by_rule, device).estimated_us)
+        << describe(problem);
+  }
+}
+
+TEST(Planner, ALongKOverFewTilesIsSplitButNeverIntoEmptyParts) {
+  EXPECT_GT(plan(fp8(16, 256, 16384), target("h100")).config.tiling.split_k, 1);
+  Problem five_steps = fp8(64, 256, 640);
+  five_steps.config = parse_config("sm90_skinny-64x128x128-swap-split4");
+  EXPECT_THAT(error_of([&] { plan(five_steps, target("h100")); }), HasSubstr("would be empty"));
+  five_steps.config->tiling.split_k = 3;
+  EXPECT_EQ(plan(five_steps, target("h100")).source, PlanSource::forced);
+}
+
+TEST(Planner, WhatTmaCannotAddressGoesToTheGeneralKernelWithAReason) {
+  const Plan chosen = plan(fp8(3, 1280, 3420), target("h100"));
+  EXPECT_EQ(chosen.config.family, Family::sm80_general);
+  EXPECT_THAT(std::string(chosen.candidates.back().refusal), HasSubstr("multiples of 16 bytes"));
+}
+
+TEST(Planner, ARowThatCannotServeIsPassedOver) {
+  const Device& device = target("b200");
+  const auto row = [&](const char* config) {
+    return TuningRow{device.name, "", "e4m3", 512, 512, 1, 64, config, 1};
+  };
+  const TuningTable table{{row("sm80_general-64x64x32"), row("sm90_persistent-128x128x128-stages4"),
+                           row("from_a_later_release")}};
+  const Plan chosen = plan(fp8(64, 512, 512), device, table);
+  EXPECT_EQ(chosen.source, PlanSource::table);
+  EXPECT_EQ(name_of(chosen.config), "sm80_general-64x64x32");
+  EXPECT_EQ(plan(fp8(65, 512, 512), device, table).source, PlanSource::heuristic);
+}
+
+TEST(Config, NamesAreDistinctAndParseBack) {
+  std::set<std::string> names;
+  for (const Config& config : catalogue(target("h100"))) {
+    EXPECT_TRUE(names.insert(name_of(config)).second) << name_of(config);
+    EXPECT_EQ(parse_config(name_of(config)), config);
+  }
+}
+
+TEST(Config, MistakesAreNamed) {
+  const auto forcing = [](const char* name) {
+    return error_of([&] {
+      Problem problem = fp8(512, 512, 512);
+      problem.config = parse_config(name);
+      plan(problem, target("h100"));
+    });
+  };
+  EXPECT_THAT(forcing("sm91-1x1x1"), HasSubstr("no kernel family 'sm91'"));
+  EXPECT_THAT(forcing("sm90_skinny-8x64"), HasSubstr("followed by a tile"));
+  EXPECT_THAT(forcing("sm90_skinny-8x64x128-swap-split0"), HasSubstr("'split0'"));
+  EXPECT_THAT(forcing("sm90_persistent-100x128x128-stages4"), HasSubstr("64, 128, 192 or 256"));
+  EXPECT_THAT(forcing("sm90_persistent-256x208x128-stages2"), HasSubstr("registers"));
+  EXPECT_THAT(forcing("sm90_persistent-256x128x128-stages5"), HasSubstr("shared memory"));
+}
+
+TEST(TileOrder, VisitsEveryTileOnce) {
+  for (u32 shape = 0; shape < 9 * 9 * 9; ++shape) {
+    const TileOrder order{1 + shape % 9, 1 + shape / 9 % 9, 1 + shape / 81};
+    std::set<std::pair<u32, u32>> seen;
+    for (u32 position = 0; position < order.size(); ++position) {
+      const TileIndex tile = order[position];
+      ASSERT_TRUE(tile.m < order.tiles_m && tile.n < order.tiles_n && seen.emplace(tile.m, tile.n).second);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace matmux::test

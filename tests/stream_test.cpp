@@ -1,0 +1,226 @@
+// What only a GPU can get wrong: overlap between kernels, graphs, streams, and whose memory is whose.
+#include <array>
+#include <cstring>
+#include <thread>
+
+#include "backend/cuda/driver.hpp"
+#include "backend/cuda/nvrtc.hpp"
+#include "tests/fixtures.hpp"
+
+namespace matmux::test {
+namespace {
+
+using cuda::check;
+using cuda::driver;
+
+/// The worst predecessor that PDL allows: it lets the next kernel start, dawdles, and only then writes.
+constexpr const char* kLateWriter = R"(
+struct Copy { char* to; const char* from; unsigned long long bytes; };
+struct Copies { Copy list[4]; };
+extern "C" __global__ void late_writer(Copies copies) {
+  asm volatile("griddepcontrol.launch_dependents;");
+  for (const long long start = clock64(); clock64() - start < 2000000;) {}
+  for (const Copy& copy : copies.list) {
+    for (unsigned long long i = blockIdx.x * blockDim.x + threadIdx.x; i < copy.bytes; i += gridDim.x * blockDim.x) {
+      copy.to[i] = copy.from[i];
+    }
+  }
+})";
+
+constexpr const char* kConfigs[] = {
+    "sm90_skinny-16x64x512-swap",
+    "sm90_skinny-16x64x256-swap-split2-blocks2",
+    "sm90_skinny-128x160x128-cluster2x1-split2",
+    "sm90_persistent-64x64x256-stages6",
+    "sm90_persistent-256x128x128-stages4-cluster1x2",
+    "sm80_general-64x64x32",
+};
+
+const Case kCase{.m = 40, .n = 520, .k = 4096, .values = Values::small_integers};
+
+class Streams : public DeviceTest {
+ protected:
+  void SetUp() override {
+    open("cuda:0");
+    if (IsSkipped()) return;
+    if (context().device().architecture != 90) GTEST_SKIP() << "needs a Hopper GPU";
+    CUcontext primary = nullptr;
+    check(driver().cuDevicePrimaryCtxRetain(&primary, 0), "open the GPU");
+    current_.emplace(primary);
+    CUmodule module = nullptr;
+    check(driver().cuModuleLoadData(
+              &module, cuda::nvrtc().compile({"late_writer", kLateWriter, {"-arch=sm_90"}}).binary.data()),
+          "load");
+    check(driver().cuModuleGetFunction(&late_writer_, module, "late_writer"), "find");
+    check(
+        driver().cuFuncSetAttribute(late_writer_, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kHogBytes),
+        "grant");
+  }
+
+  struct Copy {
+    void* to;
+    const void* from;
+    std::size_t bytes;
+  };
+  using Copies = std::array<Copy, 4>;
+
+  /// Poisons the matrices on the device, and returns the copies that put their bytes back.
+  Copies hide(const std::vector<Mirrored*>& matrices) {
+    Copies copies{};
+    for (std::size_t i = 0; i < matrices.size(); ++i) {
+      const std::vector<unsigned char>& bytes = matrices[i]->bytes();
+      const Buffer& saved = saved_.emplace_back(context().allocate(bytes.size()));
+      context().upload(saved.get(), bytes.data(), bytes.size());
+      context().upload(matrices[i]->device_allocation(), std::vector(bytes.size(), bench::kPoison).data(),
+                       bytes.size());
+      copies[i] = {matrices[i]->device_allocation(), saved.get(), bytes.size()};
+    }
+    return copies;
+  }
+
+  void write_late(Copies copies, Stream stream, unsigned blocks = 8, unsigned shared_bytes = 0) {
+    void* arguments[] = {&copies};
+    const CUlaunchConfig config{blocks,  1, 1, 256, 1, 1, shared_bytes, static_cast<CUstream>(stream),
+                                nullptr, 0};
+    check(driver().cuLaunchKernelEx(&config, late_writer_, arguments, nullptr), "launch");
+  }
+
+  static CUstream new_stream() {
+    CUstream stream = nullptr;
+    check(driver().cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING), "create a stream");
+    return stream;
+  }
+
+  static constexpr int kHogBytes = 200 << 10;
+
+ private:
+  std::optional<cuda::CurrentContext> current_;
+  CUfunction late_writer_ = nullptr;
+  std::vector<Buffer> saved_;
+};
+
+TEST_F(Streams, NothingIsReadOrWrittenBeforeTheWait) {
+  Trial trial(context(), kCase);
+  for (const char* name : kConfigs) {
+    for (const Pdl pdl : {Pdl::automatic, Pdl::off, Pdl::on, Pdl::at_beginning}) {
+      for (const bool constant_b : {false, true}) {
+        // The writer's copy of c is poison, so a result stored too early is lost.
+        const Copies copies = constant_b ? hide({&trial.a(), &trial.c()})
+                                         : hide({&trial.a(), &trial.c(), &trial.b(), &trial.scale_b()});
+        context().record([&](Stream stream) {
+          write_late(copies, stream);
+          trial.enqueue(
+              {.pdl = pdl, .constant_b = constant_b, .config = parse_config(name), .stream = stream});
+        })();
+        EXPECT_EQ(trial.judge(), kRight)
+            << name << ", pdl " << static_cast<int>(pdl) << ", constant_b " << constant_b;
+      }
+    }
+  }
+}
+
+/// Shows that the promises do let kernels overlap, and so that the other tests here can fail.
+TEST_F(Streams, ABrokenPromiseIsSeen) {
+  Trial trial(context(), kCase);
+  for (Options options : {Options{.pdl = Pdl::no_wait}, Options{.constant_b = true}}) {
+    const Copies copies = hide({&trial.b()});
+    context().record([&](Stream stream) {
+      write_late(copies, options.stream = stream);
+      trial.enqueue(options);
+    })();
+    EXPECT_THAT(trial.judge().value_or(""), HasSubstr("nan"));
+  }
+}
+
+TEST_F(Streams, TheThirdOfAChainSeesTheFirstWhateverTheSecondDoes) {
+  Trial second(context(), kCase);
+  Trial third(context(), kCase);
+  for (const char* name : kConfigs) {
+    for (const Pdl middle : {Pdl::on, Pdl::at_beginning, Pdl::no_wait}) {
+      for (const Pdl last : {Pdl::on, Pdl::no_wait}) {
+        const Copies copies = hide({&third.a(), &third.b()});
+        context().record([&](Stream stream) {
+          write_late(copies, stream);
+          second.enqueue({.pdl = middle, .constant_b = true, .config = parse_config(name), .stream = stream});
+          third.enqueue({.pdl = last, .stream = stream});
+        })();
+        EXPECT_EQ(second.judge(), kRight) << name;
+        EXPECT_EQ(third.judge(), kRight)
+            << name << ", pdl " << static_cast<int>(middle) << " then " << static_cast<int>(last);
+      }
+    }
+  }
+}
+
+TEST_F(Streams, AKernelIsCompiledDuringAStrictCapture) {
+  Trial trial(context(), kCase);
+  CUstream stream = new_stream();
+  CUgraph graph = nullptr;
+  CUgraphExec executable = nullptr;
+  check(driver().cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL), "capture");
+  trial.enqueue({.config = parse_config("sm90_persistent-64x24x128-stages3"), .stream = stream});
+  check(driver().cuStreamEndCapture(stream, &graph), "capture");
+  check(driver().cuGraphInstantiateWithFlags(&executable, graph, 0), "instantiate");
+  check(driver().cuGraphLaunch(executable, stream), "launch");
+  EXPECT_EQ(trial.judge(), kRight);
+}
+
+TEST_F(Streams, MemoryThatAGraphAllocatesIsAccepted) {
+  const auto allocate = driver().library.find<decltype(::cuMemAllocAsync)>("cuMemAllocAsync");
+  const auto release = driver().library.find<decltype(::cuMemFreeAsync)>("cuMemFreeAsync");
+  const auto copy = driver().library.find<decltype(::cuMemcpyAsync)>("cuMemcpyAsync");
+  Trial trial(context(), kCase);
+  context().record([&](Stream untyped) {
+    auto* stream = static_cast<CUstream>(untyped);
+    const std::size_t bytes = trial.a().bytes().size();
+    CUdeviceptr own = 0;
+    check(allocate(&own, bytes, stream), "allocate");
+    check(copy(own, reinterpret_cast<CUdeviceptr>(trial.a().device_allocation()), bytes, stream), "copy");
+    View a = trial.a().device();
+    std::memcpy(&a.data, &own, sizeof own);
+    matmul(trial.c().device(), a, trial.b().device(), context(), {.scale_a = -0.5, .stream = stream});
+    check(release(own, stream), "free");
+  })();
+  EXPECT_EQ(trial.judge(), kRight);
+}
+
+TEST_F(Streams, AGraphOutlivesTheContextThatMadeIt) {
+  Trial trial(context(), kCase);
+  const Replay replay = context().record([&](Stream stream) {
+    matmul(trial.c().device(), trial.a().device(), trial.b().device(), Context({.device = "cuda"}),
+           {.scale_a = -0.5, .stream = stream});
+  });
+  replay();
+  EXPECT_EQ(trial.judge(), kRight);
+}
+
+TEST_F(Streams, SplitKOnTwoStreamsBesideAKernelThatHoldsMostSms) {
+  const Case long_k{.m = 16, .n = 256, .k = 16384, .values = Values::small_integers};
+  std::array trials{Trial(context(), long_k), Trial(context(), long_k)};
+  ASSERT_GT(plan(trials[0].problem(), context().device()).config.tiling.split_k, 1);
+  const std::array streams{new_stream(), new_stream(), new_stream()};
+  for (int call = 0; call < 20000; ++call) {
+    if (call % 500 == 0) write_late({}, streams[2], context().device().units - 4, kHogBytes);
+    trials[call % 2].enqueue({.stream = streams[call % 2]});
+  }
+  for (Trial& trial : trials) EXPECT_EQ(trial.judge(), kRight);
+}
+
+TEST_F(Streams, HostMemoryIsRefusedAndTheGpuStaysUsable) {
+  Trial trial(context(), kCase);
+  EXPECT_THAT(error_of([&] { matmul(trial.c().device(), trial.a().device(), trial.b().host(), context()); }),
+              HasSubstr("b must be in memory that the context's GPU can reach"));
+  EXPECT_EQ(trial.run(), kRight);
+}
+
+TEST_F(Streams, ACallLeavesTheThreadsContextAsItWas) {
+  std::thread([&] {
+    EXPECT_EQ(Trial(context(), kCase).run(), kRight);
+    CUcontext current = nullptr;
+    check(driver().cuCtxGetCurrent(&current), "ask");
+    EXPECT_EQ(current, nullptr);
+  }).join();
+}
+
+}  // namespace
+}  // namespace matmux::test

@@ -1,0 +1,167 @@
+"""`matmux run` on files that NumPy and safetensors wrote, against NumPy's float64."""
+
+import resource
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+E4M3 = ml_dtypes.float8_e4m3fn
+
+
+@pytest.fixture
+def operands(matmux):
+    random = np.random.default_rng(0)
+    a, b = random.integers(-3, 4, (5, 37)), random.integers(-3, 4, (37, 11))
+    np.save("a.npy", a.astype("f4"))
+    np.save("b.npy", b.astype("f4"))
+    return a, b
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("dtype", ["<f2", ">f2", "<f4", ">f4", "<f8", ">f8"])
+def test_npy_in_any_order_and_byte_order(matmux, operands, dtype, order):
+    a, b = operands
+    np.save("a.npy", a.astype(dtype, order=order))
+    np.save("b.npy", b.T.astype(dtype, order=order))
+    summary = matmux("run a.npy b.npy --transpose-b -o c.npy")
+    np.testing.assert_array_equal(np.load("c.npy"), a @ b)
+    assert ("float64 read as FP32" in summary) == dtype.endswith("8")
+
+
+@pytest.mark.parametrize("version", [(2, 0), (3, 0)])
+def test_later_npy_versions(matmux, operands, version):
+    a, b = operands
+    with Path("a.npy").open("wb") as file:
+        np.lib.format.write_array(file, a.astype("f4"), version)
+    matmux("run a.npy b.npy -o c.npy")
+    np.testing.assert_array_equal(np.load("c.npy"), a @ b)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "flag"),
+    [
+        (E4M3, "--dtype e4m3"),
+        (ml_dtypes.float8_e5m2, "--dtype E5M2"),
+        (ml_dtypes.bfloat16, ""),
+        (">i2", "--dtype f16"),
+    ],
+)
+def test_npy_of_other_types(matmux, operands, dtype, flag):
+    a, b = operands
+    np.save("a.npy", a.astype(dtype))
+    np.save("b.npy", b.astype(dtype))
+    matmux(f"run a.npy b.npy -o c.npy {flag}")
+    np.testing.assert_array_equal(np.load("c.npy"), a @ b)
+
+
+def test_an_fp8_weight_of_llama_8b_size(matmux):
+    random = np.random.default_rng(1)
+    x = random.standard_normal((16, 14336), np.float32).astype(E4M3)
+    w = random.standard_normal((4096, 14336), np.float32).astype(E4M3)
+    save_file({"x": x}, "x.safetensors")
+    save_file({"w": w, "w_scale": np.array([0.25], ml_dtypes.bfloat16)}, "m.safetensors", {"format": "pt"})
+    matmux(
+        "run x.safetensors m.safetensors:w --transpose-b --scale-a 3 --scale-b m.safetensors:w_scale -o c.npy"
+    )
+    x, w = x.astype("f8"), w.astype("f8")
+    assert (np.abs(np.load("c.npy") - 0.75 * x @ w.T) <= 2e-5 * np.abs(x) @ np.abs(w).T).all()
+
+
+def test_a_scale_beside_the_weight_is_pointed_out(matmux):
+    save_file({"w": np.ones((2, 2), E4M3), "w_scale": np.ones((), "f4")}, "m.safetensors")
+    assert "w_scale" in matmux.call("run m.safetensors:w m.safetensors:w -o c.npy").stderr
+
+
+def test_conversion_to_fp8_rounds_as_ml_dtypes_does(matmux):
+    a = np.random.default_rng(2).standard_normal((3000, 1)).astype("f4") * 50
+    np.save("a.npy", a)
+    np.save("one.npy", np.ones((1, 1), "f4"))
+    matmux("run a.npy one.npy --dtype e4m3 -o c.npy")
+    np.testing.assert_array_equal(np.load("c.npy"), a.astype(E4M3).astype("f4"))
+
+
+@pytest.mark.parametrize("magnitude", [2.0**-20, 2.0**20])
+@pytest.mark.parametrize("dtype", ["e4m3", "f16"])
+def test_conversion_neither_saturates_nor_underflows(matmux, operands, dtype, magnitude):
+    a, b = operands
+    np.save("a.npy", a * magnitude)
+    assert "with scale 2^" in matmux(f"run a.npy b.npy --dtype {dtype} --out-dtype f32 -o c.npy")
+    np.testing.assert_array_equal(np.load("c.npy"), a @ b * magnitude)
+
+
+def test_safetensors_output(matmux, operands):
+    a, b = operands
+    matmux(["run", "a.npy", "b.npy", "--dtype", "e4m3", "-o", 'c.safetensors:y "1":0'])
+    c = load_file("c.safetensors")['y "1":0']
+    assert c.dtype == ml_dtypes.bfloat16
+    np.testing.assert_array_equal(c.astype("f4"), a @ b)
+
+
+@pytest.mark.parametrize("shape", [(0, 3, 4), (2, 0, 4), (2, 3, 0)])
+def test_empty_matrices(matmux, shape):
+    m, n, k = shape
+    np.save("a.npy", np.ones((m, k)))
+    np.save("b.npy", np.ones((k, n)))
+    matmux("run a.npy b.npy -o c.npy")
+    np.testing.assert_array_equal(np.load("c.npy"), np.zeros((m, n), "f4"), strict=True)
+
+
+def test_two_processes_give_the_same_bits(matmux):
+    random = np.random.default_rng(3)
+    np.save("a.npy", random.standard_normal((16, 8192)))
+    np.save("b.npy", random.standard_normal((8192, 512)))
+    for name in "cd":
+        matmux(f"run a.npy b.npy --dtype e4m3 -o {name}.npy")
+    assert Path("c.npy").read_bytes() == Path("d.npy").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("array", "flags", "cause"),
+    [
+        (np.ones((11, 37), "f4"), "", "needs --transpose-b"),
+        (np.ones((36, 11), "f4"), "", "a.npy is (5,37), so K is 37, but b.npy is (36,11)"),
+        (np.ones((37, 11), "f2"), "", "a.npy is f32, but b.npy is f16"),
+        (np.ones((2, 37, 11), "f4"), "", "its shape is (2,37,11)"),
+        (np.ones((37, 11), "i8"), "", "is int64"),
+        (np.ones((37, 11), "u1"), "--dtype e4m3", "numbers or the bits"),
+        (np.ones((37, 11), E4M3), "", "--dtype e4m3"),
+        (np.ones((37, 11), "c8"), "", "'<c8'"),
+        (np.ones((37, 11), [("x", "f4")]), "", "structured"),
+        (np.full((37, 11), 1e300), "", "too large for f32"),
+        (np.full((37, 11), np.inf), "--dtype e4m3", "infinity"),
+        (np.ones((37, 11), "f4"), "--scale-b b.npy", "must be one number"),
+        (np.ones((37, 11), "f4"), "--scale-a 0,5", "'0,5'"),
+        (np.ones((37, 11), "f4"), "--scale-a nan", "finite"),
+        (np.ones((37, 11), "f4"), "--out-dtype e4m3", "bf16, f16 or f32"),
+    ],
+)
+def test_mistakes_are_named(matmux, operands, array, flags, cause):
+    np.save("b.npy", array)
+    assert cause in matmux.error(f"run a.npy b.npy -o c.npy {flags}")
+
+
+@pytest.mark.parametrize(
+    ("output", "cause"),
+    [
+        ("a.npy", "also an input"),
+        ("model.safetensors:c", "other tensors"),
+        ("missing/c.npy", "directory does not exist"),
+        ("c.txt", "FILE.npy"),
+    ],
+)
+def test_an_output_never_destroys_other_data(matmux, operands, output, cause):
+    save_file({"weight": np.ones(3)}, "model.safetensors")
+    assert cause in matmux.error(f"run a.npy b.npy -o {output}")
+
+
+def test_a_failed_write_keeps_the_old_output(matmux, operands):
+    matmux("run a.npy b.npy -o c.npy")
+
+    def fill_the_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (200, 200))
+
+    message = matmux.error("run a.npy b.npy --scale-a 2 --device cpu -o c.npy", preexec_fn=fill_the_disk)
+    assert "cannot write c.npy" in message

@@ -3,6 +3,7 @@
 #include <cublasLt.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "support/shared_library.hpp"
 #include "support/toolkit.hpp"
@@ -44,6 +45,8 @@ cudaDataType cuda_type(DType type) {
     case DType::e5m2: return CUDA_R_8F_E5M2;
     case DType::bf16: return CUDA_R_16BF;
     case DType::f16: return CUDA_R_16F;
+    case DType::i8: return CUDA_R_8I;
+    case DType::i32: return CUDA_R_32I;
     case DType::f32: break;
   }
   return CUDA_R_32F;
@@ -52,16 +55,22 @@ cudaDataType cuda_type(DType type) {
 /// cuBLASLt is column-major, so it is asked for c^T = b^T a^T: its A is our b.
 struct Description {
   explicit Description(const Operands& operands) {
-    check(
-        api().cublasLtMatmulDescInit_internal(&operation, sizeof operation, CUBLAS_COMPUTE_32F, CUDA_R_32F));
-    set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
+    const bool is_integer = operands.a.type == DType::i8;
+    const cublasComputeType_t compute = is_integer ? CUBLAS_COMPUTE_32I
+                                        : operands.steps.tf32 && operands.a.type == DType::f32
+                                            ? CUBLAS_COMPUTE_32F_FAST_TF32
+                                            : CUBLAS_COMPUTE_32F;
+    check(api().cublasLtMatmulDescInit_internal(&operation, sizeof operation, compute,
+                                                is_integer ? CUDA_R_32I : CUDA_R_32F));
+    const bool is_n_by_k = operands.b.row_stride == 1;
+    set(CUBLASLT_MATMUL_DESC_TRANSA, is_n_by_k ? CUBLAS_OP_T : CUBLAS_OP_N);
     if (is_fp8(operands.a.type)) {
-      set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, operands.scale_b.data);
-      set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, operands.scale_a.data);
-    } else {
-      alpha = kScaleA * kScaleB;
+      set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, operands.steps.scale_b.tensor->data);
+      set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, operands.steps.scale_a.tensor->data);
+      set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, static_cast<std::int8_t>(operands.steps.fast_accum));
     }
-    lay_out(weights, operands.b.transposed());
+    alpha = is_integer ? 1 : std::bit_cast<std::int32_t>(is_fp8(operands.a.type) ? 1 : kScaleA * kScaleB);
+    lay_out(weights, is_n_by_k ? operands.b.transposed() : operands.b);
     lay_out(tokens, operands.a);
     lay_out(output, operands.c);
   }
@@ -78,7 +87,7 @@ struct Description {
 
   cublasLtMatmulDescOpaque_t operation{};
   cublasLtMatrixLayoutOpaque_t weights{}, tokens{}, output{};
-  float alpha = 1;
+  std::int32_t alpha;  ///< the bits of a number of the compute type
 };
 
 }  // namespace

@@ -7,7 +7,8 @@
 
 namespace matmux::bench {
 
-/// The peer on NVIDIA cards, with FP32 promotion on, as ours is. It runs on the first visible GPU.
+/// The peer on NVIDIA cards, in the same accumulation mode as ours. It takes plain products, with per-tensor
+/// scales. It runs on the first visible GPU.
 class CublasLt {
  public:
   /// Throws if the library is missing.

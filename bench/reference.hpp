@@ -7,11 +7,11 @@
 #include <string>
 #include <vector>
 
-#include "matmux/view.hpp"
+#include "matmux/problem.hpp"
 
 namespace matmux::bench {
 
-/// A byte that makes a NaN of every type.
+/// A byte that makes a NaN of every floating-point type.
 constexpr unsigned char kPoison = 0xff;
 
 double element(const ConstView& host, std::int64_t row, std::int64_t col);
@@ -19,18 +19,25 @@ std::vector<double> row_of(const ConstView& host, std::int64_t row);
 
 struct Expected {
   double value = 0;
-  double magnitude = 0;  ///< of the sum of |a||b|, which rounding errors are proportional to
+  double magnitude =
+      0;             ///< the sum of |a||b|, as it reaches the value: the error of the K sum is a share of it
+  double terms = 0;  ///< likewise for the FP32 steps after the sum
+
+  [[nodiscard]] Expected times(double factor) const;
+  [[nodiscard]] Expected plus(double term) const;
+  /// `up` counts only under swiglu.
+  [[nodiscard]] Expected activated(Activation activation, const Expected& up) const;
 };
 
-Expected dot(const std::vector<double>& a, const std::vector<double>& b, double scale);
+Expected dot(const std::vector<double>& a, const std::vector<double>& b);
 
 /// How far a result may lie from its Expected.
 class Tolerance {
  public:
-  /// `short_accumulator`: Hopper's tensor cores sum each 128 of K in about 14 bits.
-  static Tolerance rounding(DType output, std::int64_t k, bool short_accumulator);
+  /// `short_accumulator`: Hopper's tensor cores sum FP8 in about 14 bits.
+  static Tolerance rounding(const Problem& problem, bool short_accumulator);
 
-  /// For sums that every accumulator holds exactly: only the last rounding, to nearest even, is allowed.
+  /// For values that every step holds exactly: only the last rounding, to nearest even, is allowed.
   static Tolerance exact(DType output);
 
   /// What is wrong with `found` at (row, col), if anything.

@@ -9,21 +9,96 @@
 namespace matmux::bench {
 namespace {
 
-std::vector<Case> cases(bool small) {
-  constexpr Values integers = Values::small_integers;
+constexpr Values kIntegers = Values::small_integers;
+constexpr std::size_t kConfigsAFeature = 12;
+
+struct Exercise {
+  Case spec;
+  bool is_for_every_config = false;  ///< otherwise for a spread of them, since each means another kernel
+  int planes = 0;
+  bool repack = false;
+};
+
+std::vector<Exercise> exercises(bool small) {
+  using enum DType;
+  using enum Scaling;
   // K = 8100 cuts into any catalogue split and wraps every ring; the short Ks end inside the first lap.
-  std::vector<Case> all = {
-      {.m = 1, .n = 8, .k = 1, .values = integers},
-      {.m = 13, .n = 296, .k = 8100, .values = integers},
-      {.m = 267, .n = 280, .k = 1001},
-      {.m = 70, .n = 264, .k = 8100, .c_type = DType::f16},
-      {.m = 131, .n = 277, .k = 8100, .c_type = DType::f32, .values = integers},
-      {.m = 37, .n = 131, .k = 8100, .c = {.packed = true, .offset = 1}},
+  std::vector<Exercise> all = {
+      {{.m = 1, .n = 8, .k = 1, .values = kIntegers}, true},
+      {{.m = 13, .n = 296, .k = 8100, .values = kIntegers}, true},
+      {{.m = 267, .n = 280, .k = 1001}, true},
+      {{.m = 37, .n = 131, .k = 8100, .c_type = f32, .c = {.packed = true, .offset = 1}}, true},
+      // Some tiles fit only where there is no promotion.
+      {{.m = 131, .n = 272, .k = 4050, .a_type = bf16, .values = kIntegers}, true},
+      {{.m = 70,
+        .n = 264,
+        .k = 4050,
+        .a_type = f16,
+        .bias = f16,
+        .activation = Activation::gelu,
+        .a = {.transposed = true},
+        .b = {}}},
+      {{.m = 150, .n = 260, .k = 8100, .a_type = i8, .c_type = i32}},
+      {{.m = 66, .n = 140, .k = 2025, .a_type = f32}},
+      {{.m = 66, .n = 140, .k = 2025, .a_type = f32, .tf32 = true}},
+      {{.m = 140,
+        .n = 264,
+        .k = 8100,
+        .b_type = e5m2,
+        .scale_a = line,
+        .scale_b = line,
+        .bias = bf16,
+        .residual = bf16,
+        .residual_is_c = true}},
+      {{.m = 140, .n = 576, .k = 8100, .values = kIntegers, .scale_a = block, .scale_b = block}},
+      {{.m = 45,
+        .n = 512,
+        .k = 8100,
+        .a_type = i8,
+        .scale_a = block,
+        .scale_b = block,
+        .activation = Activation::swiglu}},
+      {{.m = 135,
+        .n = 400,
+        .k = 8100,
+        .c_type = e4m3,
+        .bias = f32,
+        .activation = Activation::swiglu,
+        .out_scale = tensor,
+        .fast_accum = true}},
+      {{.m = 20,
+        .n = 72,
+        .k = 16300,
+        .values = kIntegers,
+        .scale_a = line,
+        .activation = Activation::relu,
+        .residual = f32},
+       false,
+       2},
+      {{.m = 70, .n = 141, .k = 8101, .values = kIntegers, .a = {.packed = true}, .b = {.packed = true}},
+       false,
+       0,
+       true},
   };
   if (!small) {
     // Full boxes, several waves and several bands.
-    all.push_back({.m = 9, .n = 33000, .k = 2000, .values = integers});
-    all.push_back({.m = 2100, .n = 2312, .k = 700, .values = integers});
+    all.push_back({{.m = 9, .n = 33000, .k = 2000, .values = kIntegers}, true});
+    all.push_back({{.m = 2100, .n = 2312, .k = 700, .values = kIntegers}, true});
+    all.push_back({{.m = 2100,
+                    .n = 2312,
+                    .k = 300,
+                    .values = kIntegers,
+                    .scale_a = block,
+                    .scale_b = line,
+                    .bias = bf16,
+                    .residual = bf16}});
+    all.push_back({{.m = 2100,
+                    .n = 4624,
+                    .k = 300,
+                    .a_type = bf16,
+                    .scale_a = line,
+                    .activation = Activation::swiglu,
+                    .residual = f32}});
   }
   return all;
 }
@@ -37,38 +112,53 @@ bool serves(const Problem& problem, const Device& device) {
   }
 }
 
+struct Entry {
+  Verdict* verdict;
+  Problem problem;
+};
+
+std::vector<Entry> entries_for(const Exercise& exercise, std::size_t number, const Trial& trial,
+                               std::vector<Verdict>& verdicts, const Device& device) {
+  std::vector<Entry> entries;
+  for (Verdict& verdict : verdicts) {
+    const Config config{verdict.config.family, verdict.config.tiling, exercise.planes,
+                        exercise.repack && device.platform != Platform::cpu};
+    Entry entry{&verdict, trial.problem({.config = exercise.is_for_every_config ? verdict.config : config})};
+    if (serves(entry.problem, device)) entries.push_back(std::move(entry));
+  }
+  const std::size_t apart = exercise.is_for_every_config ? 1 : ceil_div(entries.size(), kConfigsAFeature);
+  std::size_t position = number;
+  std::erase_if(entries, [&](const Entry& entry) {
+    return position++ % apart != 0 && backend_of(entry.verdict->config.family) == "sm90";
+  });
+  return entries;
+}
+
 }  // namespace
 
 std::vector<Verdict> selftest(const Context& context, const std::vector<Config>& configs, bool small,
                               const std::function<void(std::size_t, std::size_t)>& progress) {
   constexpr std::array levels{Pdl::off, Pdl::on, Pdl::at_beginning, Pdl::no_wait};
-  std::vector<Verdict> verdicts;
-  verdicts.reserve(configs.size());
-  for (const Config& config : configs) verdicts.push_back({config, 0, {}});
+  std::vector<Verdict> verdicts(configs.size());
+  for (std::size_t i = 0; i < configs.size(); ++i) verdicts[i].config = configs[i];
 
-  const std::vector<Case> all = cases(small);
-  std::size_t done = 0;
-  for (const Case& spec : all) {
-    Trial trial(context, spec);
-    std::vector<Problem> problems;
-    problems.reserve(configs.size());
-    for (const Config& config : configs) problems.push_back(trial.problem({.config = config}));
-    std::erase_if(problems, [&](const Problem& problem) { return !serves(problem, context.device()); });
+  const std::vector<Exercise> all = exercises(small);
+  for (std::size_t number = 0; number < all.size(); ++number) {
+    Trial trial(context, all[number].spec);
+    const std::vector<Entry> entries = entries_for(all[number], number, trial, verdicts, context.device());
+    std::vector<Problem> problems(entries.size());
+    for (std::size_t i = 0; i < entries.size(); ++i) problems[i] = entries[i].problem;
     context.prepare(problems);
 
-    auto next = problems.begin();
-    for (Verdict& verdict : verdicts) {
-      if (next != problems.end() && next->config == verdict.config) {
-        const Options options{.pdl = levels[verdict.calls % levels.size()],
-                              .constant_b = verdict.calls % 3 != 0,
-                              .config = verdict.config};
-        if (const auto fault = trial.run(options))
-          verdict.faults.push_back(fmt::format("{}: {}", describe(*next), *fault));
-        ++verdict.calls;
-        ++next;
-      }
-      if (progress) progress(++done, all.size() * configs.size());
+    for (const auto& [verdict, problem] : entries) {
+      const Options options{.pdl = levels[verdict->calls % levels.size()],
+                            .constant_b = verdict->calls % 3 != 0,
+                            .config = problem.config};
+      if (const auto fault = trial.run(options))
+        verdict->faults.push_back(fmt::format("{}: {}", describe(problem), *fault));
+      ++verdict->calls;
     }
+    if (progress) progress(number + 1, all.size());
   }
   for (Verdict& verdict : verdicts) {
     if (verdict.calls == 0) verdict.faults.emplace_back("it serves none of the test's shapes on this device");

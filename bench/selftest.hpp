@@ -14,8 +14,9 @@ struct Verdict {
   std::vector<std::string> faults;
 };
 
-/// Forces each config on ragged shapes: exactly on small integers, and within rounding on random data, for
-/// every output type, aligned and not. `small` leaves out the shapes that fill a GPU.
+/// Forces each config on ragged shapes: exactly on small integers, and within rounding on random data. Each
+/// further type, layout, scale and step is forced on a spread of them. `small` leaves out the shapes that
+/// fill a GPU.
 std::vector<Verdict> selftest(const Context& context, const std::vector<Config>& configs, bool small,
                               const std::function<void(std::size_t, std::size_t)>& progress = {});
 

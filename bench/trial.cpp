@@ -1,8 +1,7 @@
 #include "bench/trial.hpp"
 
 #include <algorithm>
-#include <cstring>
-#include <random>
+#include <cmath>
 
 #include "support/parallel.hpp"
 
@@ -10,110 +9,140 @@ namespace matmux::bench {
 namespace {
 
 constexpr std::int64_t kGuardBytes = 4096;
-
-// Powers of two keep integer sums exact.
-float scale_a_for(Values values) { return values == Values::small_integers ? 2 : 0.37F; }
-float scale_b_for(Values values) { return values == Values::small_integers ? -0.25F : 1.9F; }
+constexpr float kIntegerSpread = 48;  // of normal INT8 values
 
 }  // namespace
 
-Mirrored::Mirrored(const Context& context, DType type, std::int64_t rows, std::int64_t cols,
-                   const Placement& placement, std::int64_t guard_bytes)
-    : context_(context) {
-  const std::int64_t size = size_of(type);
-  const std::int64_t lines = placement.transposed ? cols : rows;
-  const std::int64_t length = placement.transposed ? rows : cols;
-  const std::int64_t pitch =
-      round_up(length * placement.step, placement.packed ? 1 : 16 / size) + placement.padding;
-  const View by_lines{nullptr, type, lines, length, placement.reversed ? -pitch : pitch, placement.step};
-  shape_ = placement.transposed ? by_lines.transposed() : by_lines;
-  const std::int64_t lines_before = placement.reversed && lines > 0 ? lines - 1 : 0;
-  origin_ = guard_bytes + (placement.offset + lines_before * pitch) * size;
-  bytes_.resize(2 * guard_bytes + (placement.offset + lines * pitch) * size);
-  buffer_ = context_.allocate(bytes_.size());
-  poison();
-}
-
-View Mirrored::at(void* allocation) const {
-  View placed = shape_;
-  placed.data = static_cast<unsigned char*>(allocation) + origin_;
-  return placed;
-}
-
-void Mirrored::fill(const std::function<float(std::int64_t, std::int64_t)>& value) {
-  std::vector<float> values(shape_.rows * shape_.cols);
-  for (std::int64_t i = 0; i < std::ssize(values); ++i) values[i] = value(i / shape_.cols, i % shape_.cols);
-  convert(host(), view(values.data(), shape_.rows, shape_.cols));
-  context_.upload(buffer_.get(), bytes_.data(), bytes_.size());
-}
-
-void Mirrored::poison() {
-  std::fill(bytes_.begin(), bytes_.end(), kPoison);
-  context_.upload(buffer_.get(), bytes_.data(), bytes_.size());
-}
-
-void Mirrored::download() {
-  context_.synchronize();
-  context_.download(bytes_.data(), buffer_.get(), bytes_.size());
-}
-
-bool Mirrored::surroundings_intact() const {
-  std::vector<unsigned char> rest = bytes_;
-  const View elements = at(rest.data());
-  for (std::int64_t row = 0; row < elements.rows; ++row) {
-    for (std::int64_t col = 0; col < elements.cols; ++col) {
-      std::memset(elements.address(row, col), kPoison, size_of(elements.type));
-    }
-  }
-  return std::all_of(rest.begin(), rest.end(), [](unsigned char byte) { return byte == kPoison; });
-}
-
 Trial::Trial(const Context& context, const Case& spec)
     : context_(context),
-      values_(spec.values),
-      a_(context, spec.a_type, spec.m, spec.k, spec.a),
-      b_(context, spec.b_type, spec.k, spec.n, spec.b),
-      c_(context, spec.c_type, spec.m, spec.n, spec.c, kGuardBytes),
-      scale_b_(context, DType::f32, 1, 1),
-      expected_(spec.m * spec.n) {
-  std::mt19937 random(spec.seed);
-  std::normal_distribution<float> normal;
-  std::uniform_int_distribution<int> integer(-3, 3);
-  const auto draw = [&](std::int64_t, std::int64_t) {
-    return values_ == Values::normal ? normal(random) : static_cast<float>(integer(random));
-  };
-  a_.fill(draw);
-  b_.fill(draw);
-  scale_b_.fill([&](std::int64_t, std::int64_t) { return scale_b_for(values_); });
+      spec_(spec),
+      random_(spec.seed),
+      a_(draw(spec.a_type, spec.m, spec.k, spec.a)),
+      b_(draw(spec.b_type, spec.k, spec.n, spec.b)),
+      c_(context, spec.c_type, spec.m, spec.activation == Activation::swiglu ? spec.n / 2 : spec.n, spec.c,
+         kGuardBytes) {
+  // Sums of a few units, where the activations curve.
+  const float unit = spec.a_type == DType::i8 && spec.values == Values::normal ? 1 / 64.0F : 0.25F;
+  const std::int64_t k_blocks = ceil_div(spec.k, kScaleBlock);
+  const bool by_block = spec.scale_b == Scaling::block;
+  scale_a_ = draw_scale(spec.scale_a, spec.m, spec.scale_a == Scaling::block ? k_blocks : 1, unit);
+  scale_b_ = draw_scale(spec.scale_b, by_block ? k_blocks : 1,
+                        by_block ? ceil_div(spec.n, kScaleBlock) : spec.n, -unit);
+  out_scale_ = draw_scale(spec.out_scale, 1, 1, 2);
+  if (spec.bias) bias_ = draw(*spec.bias, 1, spec.n, spec.extras);
+  if (spec.residual) residual_ = draw(*spec.residual, spec.m, c_.host().cols, spec.c, kGuardBytes);
+  work_out_answer();
+  reset_c();
+}
 
-  std::vector<std::vector<double>> rows(spec.m);
-  for (std::int64_t row = 0; row < spec.m; ++row) rows[row] = row_of(a_.host(), row);
-  const double scale = double{scale_a_for(values_)} * scale_b_for(values_);
-  parallel_for(spec.n, [&](std::int64_t col) {
-    const std::vector<double> column = row_of(b_.host().transposed(), col);
-    for (std::int64_t row = 0; row < spec.m; ++row)
-      expected_[row * spec.n + col] = dot(rows[row], column, scale);
+Mirrored Trial::draw(DType type, std::int64_t rows, std::int64_t cols, const Placement& placement,
+                     std::int64_t guard_bytes) {
+  std::normal_distribution<float> normal(0, type == DType::i8 ? kIntegerSpread : 1);
+  std::uniform_int_distribution<int> integer(-3, 3);
+  Mirrored drawn(context_, type, rows, cols, placement, guard_bytes);
+  drawn.fill([&](std::int64_t, std::int64_t) {
+    return spec_.values == Values::normal ? normal(random_) : static_cast<float>(integer(random_));
+  });
+  return drawn;
+}
+
+Trial::DrawnScale Trial::draw_scale(Scaling form, std::int64_t rows, std::int64_t cols, float size) {
+  const auto any = [&](std::int64_t = 0, std::int64_t = 0) {
+    const float exponent = std::uniform_real_distribution<float>(-1.5, 1.5)(random_);
+    return size * std::exp2(spec_.values == Values::normal ? exponent : std::round(exponent));
+  };
+  DrawnScale scale{form, form == Scaling::number ? any() : 1, std::nullopt};
+  if (form == Scaling::none || form == Scaling::number) return scale;
+  const bool is_one = form == Scaling::tensor;
+  scale.stored.emplace(context_, DType::f32, is_one ? 1 : rows, is_one ? 1 : cols, spec_.extras).fill(any);
+  return scale;
+}
+
+double Trial::DrawnScale::at(std::int64_t row, std::int64_t col) {
+  if (!stored) return number;
+  const View host = stored->host();
+  return element(host, host.rows > 1 ? row : 0, host.cols > 1 ? col : 0);
+}
+
+void Trial::work_out_answer() {
+  std::vector<std::vector<double>> rows(spec_.m);
+  for (std::int64_t m = 0; m < spec_.m; ++m) {
+    rows[m] = row_of(a_.host(), m);
+    for (std::int64_t k = 0; k < spec_.k; ++k) rows[m][k] *= scale_a_.at(m, k / kScaleBlock);
+  }
+  const auto linear = [&](std::int64_t n) {
+    std::vector<double> column = row_of(b_.host().transposed(), n);
+    for (std::int64_t k = 0; k < spec_.k; ++k)
+      column[k] *= scale_b_.at(k / kScaleBlock, scale_b_.form == Scaling::block ? n / kScaleBlock : n);
+    std::vector<Expected> values(spec_.m);
+    for (std::int64_t m = 0; m < spec_.m; ++m)
+      values[m] = dot(rows[m], column).plus(bias_ ? element(bias_->host(), 0, n) : 0);
+    return values;
+  };
+
+  const std::int64_t cols = c_.host().cols;
+  expected_.resize(spec_.m * cols);
+  parallel_for(cols, [&](std::int64_t n) {
+    const std::vector<Expected> gates = linear(n);
+    const std::vector<Expected> ups = spec_.activation == Activation::swiglu ? linear(cols + n) : gates;
+    for (std::int64_t m = 0; m < spec_.m; ++m) {
+      const double residual = residual_ ? element(residual_->host(), m, n) : 0;
+      expected_[m * cols + n] =
+          gates[m].activated(spec_.activation, ups[m]).plus(residual).times(out_scale_.at(0, 0));
+    }
   });
 }
 
-Problem Trial::problem(const Options& options) const {
-  return Problem::of(c_.device(), a_.device(), b_.device(), options);
+void Trial::reset_c() {
+  c_.poison();
+  if (spec_.residual_is_c)
+    context_.upload(c_.device_allocation(), residual_->bytes().data(), residual_->bytes().size());
 }
 
-void Trial::enqueue(Options options) const {
-  options.scale_a = scale_a_for(values_);
-  options.scale_b = scale_b_.device();
-  matmul(c_.device(), a_.device(), b_.device(), context_, options);
+std::vector<Mirrored*> Trial::extras() {
+  std::vector<Mirrored*> present;
+  for (std::optional<Mirrored>* extra :
+       {&scale_a_.stored, &scale_b_.stored, &out_scale_.stored, &bias_, &residual_}) {
+    if (*extra) present.push_back(&**extra);
+  }
+  return present;
+}
+
+Options Trial::complete(Options options) const {
+  options.scale_a = scale_a_.argument();
+  options.scale_b = scale_b_.argument();
+  options.out_scale = out_scale_.argument();
+  if (bias_) options.bias = bias_->device();
+  if (residual_) options.residual = spec_.residual_is_c ? c_.device() : residual_->device();
+  options.activation = spec_.activation;
+  options.fast_accum = spec_.fast_accum;
+  options.tf32 = spec_.tf32;
+  return options;
+}
+
+Problem Trial::problem(const Options& options) const {
+  return Problem::of(c_.device(), a_.device(), b_.device(), complete(options));
+}
+
+void Trial::enqueue(const Options& options) const {
+  matmul(c_.device(), a_.device(), b_.device(), context_, complete(options));
+}
+
+void Trial::expect_mapped(const std::function<Expected(std::int64_t, std::int64_t, const Expected&)>& map) {
+  const std::int64_t cols = c_.host().cols;
+  for (std::int64_t i = 0; i < std::ssize(expected_); ++i)
+    expected_[i] = map(i / cols, i % cols, expected_[i]);
 }
 
 std::optional<std::string> Trial::judge(const Options& options) {
   c_.download();
   const View c = c_.host();
-  const Family family = plan(problem(options), context_.device(), context_.tuning()).config.family;
-  const Tolerance tolerance =
-      values_ == Values::small_integers
-          ? Tolerance::exact(c.type)
-          : Tolerance::rounding(c.type, a_.device().cols, backend_of(family) == "sm90");
+  const Problem seen = problem(options);
+  const bool is_exact = spec_.values == Values::small_integers &&
+                        (spec_.activation == Activation::none || spec_.activation == Activation::relu);
+  const bool is_hopper = context_.device().architecture == 90 &&
+                         !(options.config && backend_of(options.config->family) != "sm90");
+  const Tolerance tolerance = is_exact ? Tolerance::exact(c.type) : Tolerance::rounding(seen, is_hopper);
   std::vector<std::optional<std::string>> faults(c.rows);
   parallel_for(c.rows, [&](std::int64_t row) {
     for (std::int64_t col = 0; col < c.cols && !faults[row]; ++col) {
@@ -121,7 +150,7 @@ std::optional<std::string> Trial::judge(const Options& options) {
     }
   });
   if (!c_.surroundings_intact()) faults.emplace_back("bytes outside c were written");
-  c_.poison();
+  reset_c();
   const auto first =
       std::find_if(faults.begin(), faults.end(), [](const auto& fault) { return fault.has_value(); });
   return first == faults.end() ? std::nullopt : *first;

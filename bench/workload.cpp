@@ -19,7 +19,8 @@ constexpr std::int64_t kMostCopies = 512;
 constexpr std::int64_t kLargestOperand = std::int64_t{1} << 36;
 constexpr std::int64_t kOperandAlignment = 1024;
 constexpr double kShortestReplayUs = 500;
-constexpr float kScales[] = {kScaleA, 0, 0, 0, kScaleB};  // 16 bytes apart, as cuBLASLt likes them
+constexpr float kBias = 0.25F;
+constexpr float kResidual = -1.5F;
 
 std::vector<std::int64_t> sample(std::int64_t extent, std::int64_t count) {
   std::mt19937_64 random(extent);
@@ -37,7 +38,7 @@ void fill_normal(T* values, std::int64_t count, std::int64_t seed) {
     std::mt19937 random(1);
     std::normal_distribution<float> normal;
     std::vector<T> drawn(1 << 16);
-    for (T& value : drawn) value = from_float<T>(normal(random));
+    for (T& value : drawn) value = from_float<T>(normal(random) * (std::is_same_v<T, Int8> ? 32 : 1));
     return drawn;
   }();
   constexpr std::int64_t chunk = 1 << 18;
@@ -55,9 +56,12 @@ void fill_normal(T* values, std::int64_t count, std::int64_t seed) {
 
 Product our_product(const Context& context, const Options& options) {
   return [context, options](const Operands& operands, Stream stream) {
-    Options call = options;
-    call.scale_a = operands.scale_a;
-    call.scale_b = operands.scale_b;
+    Options call = operands.steps;
+    call.split_k = options.split_k;
+    call.pdl = options.pdl;
+    call.constant_b = options.constant_b;
+    call.epilogue = options.epilogue;
+    call.config = options.config;
     call.stream = stream;
     matmul(operands.c, operands.a, operands.b, context, call);
   };
@@ -93,46 +97,84 @@ Workload::Workload(Pool& pool, const Problem& problem) : pool_(pool), problem_(p
   weight_pitch_ = round_up(n * k, kOperandAlignment);
   copies_ = std::min(ceil_div(kRotatedBytes, weight_pitch_ * size_of(pool.type())), kMostCopies);
   pool.reserve(2 * copies_ * weight_pitch_ + m * k);
-  c_ = context().allocate(m * n * size_of(problem.c.type));
-  scales_ = context().allocate(sizeof kScales);
-  context().upload(scales_.get(), kScales, sizeof kScales);
+  c_ = context().allocate(m * problem.c_cols() * size_of(problem.steps.out));
+  steps_ = make_steps();
 
   sample_rows_ = sample(m, 8);
-  sample_cols_ = sample(n, 64);
+  sample_cols_ =
+      sample(problem.c_cols(),
+             problem.b.layout == Layout::aligned || problem.b.layout == Layout::contiguous ? 64 : 8);
   const Operands first = operands(Side::ours, 0);
-  std::vector<std::vector<double>> columns;
-  for (const std::int64_t col : sample_cols_) columns.push_back(fetch_row(first.b.transposed(), col));
+  const Steps& steps = problem.steps;
+  std::vector<std::vector<double>> gates, ups;
+  for (const std::int64_t col : sample_cols_) {
+    gates.push_back(fetch_row(first.b.transposed(), col));
+    ups.push_back(problem.is_gated() ? fetch_row(first.b.transposed(), problem.c_cols() + col)
+                                     : gates.back());
+  }
   for (const std::int64_t row : sample_rows_) {
     const std::vector<double> a = fetch_row(first.a, row);
-    for (const auto& column : columns) expected_.push_back(dot(a, column, double{kScaleA} * kScaleB));
+    const auto linear = [&](const std::vector<double>& column) {
+      return dot(a, column)
+          .times(steps.out == DType::i32 ? 1 : double{kScaleA} * kScaleB)
+          .plus(steps.has_bias ? kBias : 0);
+    };
+    for (std::size_t i = 0; i < gates.size(); ++i) {
+      expected_.push_back(linear(gates[i])
+                              .activated(steps.activation, linear(ups[i]))
+                              .plus(steps.has_residual ? kResidual : 0));
+    }
   }
 }
 
+Options Workload::make_steps() {
+  const auto constant = [&](DType type, std::int64_t rows, std::int64_t cols, float value) {
+    std::vector<std::byte> bytes(rows * cols * size_of(type));
+    convert({bytes.data(), type, rows, cols}, {&value, DType::f32, rows, cols, 0, 0});
+    context().upload(extras_.emplace_back(context().allocate(bytes.size())).get(), bytes.data(),
+                     bytes.size());
+    return ConstView{extras_.back().get(), type, rows, cols};
+  };
+  const Problem& p = problem_;
+  const Steps& steps = p.steps;
+  Options options{.activation = steps.activation, .fast_accum = p.fast_accum, .tf32 = p.tf32};
+  if (steps.out == DType::i32) return options;
+  const std::int64_t blocks = p.block_scaled ? ceil_div(p.k, kScaleBlock) : 1;
+  options.scale_a = constant(DType::f32, p.block_scaled || steps.token_scale ? p.m : 1, blocks, kScaleA);
+  options.scale_b = constant(DType::f32, blocks,
+                             p.block_scaled        ? ceil_div(p.n, kScaleBlock)
+                             : steps.channel_scale ? p.n
+                                                   : 1,
+                             kScaleB);
+  if (steps.has_bias) options.bias = constant(steps.bias, 1, p.n, kBias);
+  if (steps.has_residual) options.residual = constant(steps.residual, p.m, p.c_cols(), kResidual);
+  return options;
+}
+
 Operands Workload::operands(Side side, std::int64_t copy) const {
-  const auto* scales = static_cast<const float*>(scales_.get());
-  const std::int64_t weight = (side == Side::peer ? copies_ : 0) + copy % copies_;
-  return {.c = {c_.get(), problem_.c.type, problem_.m, problem_.n},
-          .a = pool_.cut(2 * copies_ * weight_pitch_, problem_.m, problem_.k),
-          .b = pool_.cut(weight * weight_pitch_, problem_.n, problem_.k).transposed(),
-          .scale_a = view(scales, 1, 1),
-          .scale_b = view(scales + 4, 1, 1)};
+  const Problem& p = problem_;
+  const std::int64_t weight = ((side == Side::peer ? copies_ : 0) + copy % copies_) * weight_pitch_;
+  const bool is_k_by_n = p.b.layout == Layout::transposed || p.b.layout == Layout::strided;
+  return {.c = {c_.get(), p.steps.out, p.m, p.c_cols()},
+          .a = pool_.cut(2 * copies_ * weight_pitch_, p.m, p.k),
+          .b = is_k_by_n ? pool_.cut(weight, p.k, p.n) : pool_.cut(weight, p.n, p.k).transposed(),
+          .steps = steps_};
 }
 
 std::vector<double> Workload::fetch_row(const ConstView& on_device, std::int64_t row) const {
-  std::vector<std::byte> bytes(on_device.cols * size_of(on_device.type));
+  std::vector<std::byte> bytes(((on_device.cols - 1) * on_device.col_stride + 1) * size_of(on_device.type));
   context().download(bytes.data(), on_device.address(row, 0), bytes.size());
-  return row_of({bytes.data(), on_device.type, 1, on_device.cols}, 0);
+  return row_of({bytes.data(), on_device.type, 1, on_device.cols, 0, on_device.col_stride}, 0);
 }
 
 std::optional<std::string> Workload::check(const Product& product) const {
   const Operands first = operands(Side::ours, 0);
-  const std::vector<unsigned char> poison(problem_.n * size_of(first.c.type), kPoison);
+  const std::vector<unsigned char> poison(first.c.cols * size_of(first.c.type), kPoison);
   for (const std::int64_t row : sample_rows_)
     context().upload(first.c.address(row, 0), poison.data(), poison.size());
   product(first, nullptr);
 
-  const bool short_accumulator = is_fp8(first.a.type) && context().device().platform == Platform::cuda;
-  const Tolerance tolerance = Tolerance::rounding(first.c.type, problem_.k, short_accumulator);
+  const Tolerance tolerance = Tolerance::rounding(problem_, context().device().platform == Platform::cuda);
   auto expected = expected_.begin();
   for (const std::int64_t row : sample_rows_) {
     const std::vector<double> found = fetch_row(first.c, row);

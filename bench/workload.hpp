@@ -15,7 +15,8 @@ constexpr float kScaleB = 0.125F;
 
 struct Operands {
   View c;
-  ConstView a, b, scale_a, scale_b;
+  ConstView a, b;
+  Options steps;  ///< the problem's scales and epilogue
 };
 
 /// Enqueues one product: ours, or a peer's.
@@ -52,7 +53,9 @@ struct Contender {
   std::int64_t calls;
 };
 
-/// One packed problem, with its weights in so many copies that none stays in L2 from one use to the next.
+/// One packed problem, with its weights in so many copies that none stays in L2 from one use to the next. Its
+/// scales, bias and residual are constants, though stored in full. With block scales, both operands have
+/// them.
 class Workload {
  public:
   Workload(Pool& pool, const Problem& problem);
@@ -69,13 +72,16 @@ class Workload {
   [[nodiscard]] Contender record(const Product& product, Side side) const;
 
  private:
+  [[nodiscard]] Options make_steps();
   [[nodiscard]] std::vector<double> fetch_row(const ConstView& on_device, std::int64_t row) const;
 
   const Pool& pool_;
   Problem problem_;
   std::int64_t weight_pitch_;
   std::int64_t copies_;
-  Buffer c_, scales_;
+  Buffer c_;
+  std::vector<Buffer> extras_;
+  Options steps_;
   std::vector<std::int64_t> sample_rows_, sample_cols_;
   std::vector<Expected> expected_;
 };

@@ -13,7 +13,6 @@ namespace {
 using namespace bench;
 
 constexpr int kRounds = 7;
-constexpr double kSecondsAPoint = 0.1;
 
 struct Mode {
   std::string_view name;
@@ -29,10 +28,11 @@ struct Peer {
   std::function<std::optional<Product>(const Workload&)> product = [](const Workload&) {
     return std::nullopt;
   };
+  bool is_vendor = false;
 };
 
-Peer find_peer(const Context& context, bool against_rule) {
-  if (against_rule) {
+Peer find_peer(const Context& context, const std::string& against) {
+  if (against == "divisor-rule") {
     return {"the divisor rule", [](const Workload& workload) -> std::optional<Product> {
               const std::optional<Config> config =
                   divisor_rule(workload.problem(), workload.context().device());
@@ -40,11 +40,11 @@ Peer find_peer(const Context& context, bool against_rule) {
               return our_product(workload.context(), {.config = config});
             }};
   }
-  if (context.device().platform != Platform::cuda) return {};
+  if (against == "nothing" || context.device().platform != Platform::cuda) return {};
   try {
     const CublasLt library(context);
-    return {library.version(),
-            [library](const Workload& workload) { return library.best_product(workload); }};
+    return {library.version(), [library](const Workload& workload) { return library.best_product(workload); },
+            true};
   } catch (const Error& error) {
     fmt::print("{}\n", error.what());
     return {};
@@ -57,13 +57,27 @@ struct Point {
   std::optional<double> peer_us;
 };
 
-Point measure(const Workload& workload, std::span<const Mode> modes, const Peer& peer) {
-  const Problem& problem = workload.problem();
+/// What a vendor's library is timed on: the product alone, with per-tensor scales.
+Problem plain(const Problem& p) {
+  Problem product = p;
+  product.block_scaled = false;
+  product.steps = {.out = p.a.type == DType::i8 ? DType::i32
+                          : is_fp8(p.steps.out) ? DType::bf16
+                                                : p.steps.out};
+  product.config.reset();
+  return product;
+}
+
+Point measure(Pool& pool, const Problem& problem, std::span<const Mode> modes, const Peer& peer,
+              double seconds) {
+  const Workload workload(pool, problem);
+  const Workload peers(pool, peer.is_vendor ? plain(problem) : problem);
   std::vector<Contender> contenders;
   const auto enter = [&](const Product& product, Side side) {
-    if (const auto fault = workload.check(product))
+    const Workload& own = side == Side::ours ? workload : peers;
+    if (const auto fault = own.check(product))
       fail(ErrorKind::device, "wrong result at {}: {}", describe(problem), *fault);
-    contenders.push_back(workload.record(product, side));
+    contenders.push_back(own.record(product, side));
   };
   for (const Mode& mode : modes) {
     enter(our_product(workload.context(), {.split_k = problem.split_k,
@@ -72,10 +86,10 @@ Point measure(const Workload& workload, std::span<const Mode> modes, const Peer&
                                            .config = problem.config}),
           Side::ours);
   }
-  const std::optional<Product> theirs = peer.product(workload);
+  const std::optional<Product> theirs = peer.product(peers);
   if (theirs) enter(*theirs, Side::peer);
 
-  Point point{problem, race(contenders, kRounds, kSecondsAPoint), std::nullopt};
+  Point point{problem, race(contenders, kRounds, seconds), std::nullopt};
   if (theirs) point.peer_us = point.ours_us.back();
   point.ours_us.resize(modes.size());
   return point;
@@ -109,7 +123,7 @@ int benchmark(const Sweep& sweep, const BenchArguments& arguments, const Choice&
   const Context context(where);
   const std::vector<Problem> problems = problems_of(sweep, kSuiteM, choice, context.device());
   context.prepare(problems);
-  const Peer peer = find_peer(context, arguments.against_rule);
+  const Peer peer = find_peer(context, arguments.against);
   const std::span<const Mode> modes(kModes,
                                     context.device().platform == Platform::cpu ? 1 : std::size(kModes));
 
@@ -122,7 +136,7 @@ int benchmark(const Sweep& sweep, const BenchArguments& arguments, const Choice&
   std::vector<Point> points;
   std::string table = "device,dtype,m,n,k,kernel,source,contender,us\n";
   for (const Problem& p : problems) {
-    const Point& point = points.emplace_back(measure(Workload(pool, p), modes, peer));
+    const Point& point = points.emplace_back(measure(pool, p, modes, peer, arguments.seconds));
     const Plan chosen = plan(p, context.device(), context.tuning());
     const std::string key =
         fmt::format("{},{},{},{},{},{},{}", csv::quote(context.device().name), name_of(p.a.type), p.m, p.n,

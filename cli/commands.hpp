@@ -11,18 +11,38 @@
 
 namespace matmux::cli {
 
-/// Types and kernel choice, as text.
+/// Types, steps and kernel choice, as the flags give them.
 struct Choice {
   std::string dtype;
   std::string out_dtype;
+  std::string activation = "none";
+  bool fast_accum = false;
+  bool tf32 = false;
   std::string config;
   std::optional<int> split_k;
+  // For the commands that have no files to learn these from.
+  std::string scales = "tensor";
+  bool has_bias = false;
+  bool has_residual = false;
+  bool b_is_k_by_n = false;
 
   /// e4m3 unless `dtype` says otherwise.
   [[nodiscard]] Problem problem(std::int64_t m, std::int64_t n, std::int64_t k) const {
     const DType input = dtype.empty() ? DType::e4m3 : parse_dtype(dtype);
-    Problem packed =
-        Problem::packed(m, n, k, input, out_dtype.empty() ? default_output(input) : parse_dtype(out_dtype));
+    Steps steps{.token_scale = scales == "token",
+                .channel_scale = scales == "token",
+                .has_bias = has_bias,
+                .activation = parse_activation(activation),
+                .has_residual = has_residual};
+    steps.out = out_dtype.empty() ? default_output(input, steps != Steps{} || scales == "block")
+                                  : parse_dtype(out_dtype);
+    const DType extras = size_of(steps.out) == 1 ? DType::bf16 : steps.out;
+    if (has_bias) steps.bias = extras;
+    if (has_residual) steps.residual = extras;
+    Problem packed = Problem::packed(m, n, k, input, steps, b_is_k_by_n);
+    packed.block_scaled = scales == "block";
+    packed.fast_accum = fast_accum;
+    packed.tf32 = tf32;
     packed.split_k = split_k;
     packed.config = forced();
     return packed;
@@ -36,8 +56,8 @@ struct Choice {
 struct RunArguments {
   std::string a, b, output;
   bool transpose_b = false;
-  std::string scale_a = "1";
-  std::string scale_b;
+  std::string scale_a, scale_b, bias, residual, out_scale;
+  std::string epilogue;
 };
 
 struct ExplainArguments {
@@ -56,7 +76,8 @@ struct Sweep {
 
 struct BenchArguments {
   std::filesystem::path csv;
-  bool against_rule = false;
+  std::string against = "vendor";
+  double seconds = 0.1;
 };
 
 struct TuneArguments {

@@ -28,14 +28,15 @@ void print_json(const Problem& problem, const Device& device, const Plan& chosen
       {"n", problem.n},
       {"k", problem.k},
       {"dtype", name_of(problem.a.type)},
-      {"out_dtype", name_of(problem.c.type)},
+      {"out_dtype", name_of(problem.steps.out)},
       {"device", device.name},
       {"backend", backend_of(chosen.config.family)},
       {"source", name_of(chosen.source)},
       {"kernel", name_of(chosen.config)},
       {"family", name_of(chosen.config.family)},
       {"tile", {tiling.m, chosen.schedule.box_n, tiling.k}},
-      {"split_k", tiling.split_k},
+      {"split_k", chosen.config.splits()},
+      {"scratch_bytes", chosen.scratch.bytes()},
       {"blocks", chosen.schedule.blocks},
       {"threads", chosen.schedule.threads},
       {"stages", chosen.schedule.stages},
@@ -57,8 +58,10 @@ void print_text(const Problem& problem, const Device& device, const Plan& chosen
              device.name, backend_of(chosen.config.family), name_of(chosen.config), name_of(chosen.source),
              why);
   fmt::print("schedule  {} blocks, tiles of {}x{}, split_k {}", schedule.blocks, tiling.m, schedule.box_n,
-             tiling.split_k);
+             chosen.config.splits());
   if (schedule.stages > 0) fmt::print(", {} stages in {} KiB", schedule.stages, schedule.shared_bytes / 1024);
+  if (chosen.scratch.bytes() > 0)
+    fmt::print(", {} KiB of scratch memory", ceil_div(chosen.scratch.bytes(), 1024));
   fmt::print("\nestimate  {:.1f} us\n", chosen.estimated_us);
 
   int losers = 0;

@@ -68,17 +68,30 @@ void make_native(Tensor& tensor, std::optional<DType> dtype) {
          tensor.name, describe(stored), name_of(*dtype), stored.bytes);
   }
   if (stored.kind != Kind::float64 && !dtype) {
-    fail(ErrorKind::type, "{} is {}, but matmux multiplies floating-point types; convert it with --dtype",
-         tensor.name, describe(stored));
+    fail(ErrorKind::type, "{} is {}, which matmux does not multiply; convert it with --dtype", tensor.name,
+         describe(stored));
   }
   narrow(tensor);
+}
+
+void require_small_integers(const Tensor& tensor) {
+  with_element_type(tensor.encoding.type, [&](auto element) {
+    for (std::size_t at = 0; at < tensor.bytes.size(); at += sizeof element) {
+      std::memcpy(&element, &tensor.bytes[at], sizeof element);
+      if (const float value = to_float(element); to_float(from_float<Int8>(value)) != value) {
+        fail(ErrorKind::type, "{} holds {}, but i8 takes whole numbers from -128 to 127; quantise it first",
+             tensor.name, value);
+      }
+    }
+  });
 }
 
 /// The power of two to divide by before converting. It is 1 where a plain conversion already has the largest
 /// magnitude in the type's upper range; otherwise values would saturate, or be lost among the subnormals.
 float fitting_scale(const Tensor& tensor, DType to) {
   const DType from = tensor.encoding.type;
-  if (from == to || to == DType::f32 || to == DType::bf16) return 1;
+  if (to == DType::i8 && from != to) require_small_integers(tensor);
+  if (from == to || is_integer(to) || to == DType::f32 || to == DType::bf16) return 1;
   const float largest = with_element_type(from, [&](auto element) {
     float found = 0;
     for (std::size_t at = 0; at < tensor.bytes.size(); at += sizeof element) {
@@ -143,27 +156,45 @@ Input::OnDevice Input::upload(const Context& context, bool transposed) const {
   return copy;
 }
 
-float read_scale(const std::string& text, std::string_view flag) {
-  std::optional<double> number = parse_number<double>(trim(text));
-  if (!number) {
+Extra Extra::read(const std::string& text, std::string_view flag, bool may_be_number) {
+  Extra extra{std::string(flag), {}, {}};
+  if (const std::optional<double> number = may_be_number ? parse_number<double>(trim(text)) : std::nullopt) {
+    extra.values = {static_cast<float>(*number)};
+  } else {
     const TensorPath path = TensorPath::parse(text);
-    if (std::error_code error; !std::filesystem::exists(path.file, error)) {
+    if (std::error_code error; may_be_number && !std::filesystem::exists(path.file, error)) {
       fail(ErrorKind::argument, "{} must be a number such as 0.5, or a file, but it is '{}'", flag, text);
     }
     Tensor tensor = read_tensor(path);
-    if (tensor.bytes.size() != static_cast<std::size_t>(tensor.encoding.bytes)) {
-      fail(ErrorKind::argument, "{} must be one number for the whole tensor, but {} has shape {}", flag,
-           tensor.name, shape_text(tensor.shape));
-    }
     make_native(tensor, DType::f32);
-    float value = 0;
-    convert(matmux::view(&value, 1, 1), {tensor.bytes.data(), tensor.encoding.type, 1, 1});
-    number = value;
+    extra = {fmt::format("{} {}", flag, tensor.name), tensor.shape,
+             std::vector<float>(tensor.bytes.size() / tensor.encoding.bytes)};
+    const ConstView shaped = extra.matrix(false);
+    const ConstView stored{tensor.bytes.data(),
+                           tensor.encoding.type,
+                           shaped.rows,
+                           shaped.cols,
+                           tensor.column_major ? 1 : shaped.cols,
+                           tensor.column_major ? shaped.rows : 1};
+    convert(matmux::view(extra.values.data(), shaped.rows, shaped.cols), stored);
   }
-  const auto scale = static_cast<float>(*number);
-  if (!std::isfinite(scale))
-    fail(ErrorKind::argument, "{} must be finite in FP32, but it is {}", flag, *number);
-  return scale;
+  const auto odd = std::find_if(extra.values.begin(), extra.values.end(),
+                                [](float value) { return !std::isfinite(value); });
+  if (may_be_number && odd != extra.values.end())
+    fail(ErrorKind::argument, "{} must be finite in FP32, but it holds {}", extra.name, *odd);
+  return extra;
+}
+
+ConstView Extra::matrix(bool vector_is_column) const {
+  std::vector<std::int64_t> sides = shape;
+  // [N/128, 1, K/128, 1] is a grid of blocks even where one of those is 1.
+  if (sides.size() == 4 && sides[1] == 1 && sides[3] == 1) sides = {sides[0], sides[2]};
+  if (sides.size() > 2) std::erase(sides, 1);
+  if (sides.size() > 2)
+    fail(ErrorKind::argument, "{} must have at most two axes, but its shape is {}", name, shape_text(shape));
+  if (sides.size() == 2) return matmux::view(values.data(), sides[0], sides[1]);
+  const ConstView row = matmux::view(values.data(), 1, std::ssize(values));
+  return vector_is_column ? row.transposed() : row;
 }
 
 }  // namespace matmux::cli

@@ -40,7 +40,18 @@ class Input {
   float scale_ = 1;
 };
 
-/// A number, or a tensor of one element.
-float read_scale(const std::string& text, std::string_view flag);
+/// A scale, bias or residual on the host, as a packed FP32 matrix, which holds every narrower type exactly.
+struct Extra {
+  std::string name;
+  std::vector<std::int64_t> shape;
+  std::vector<float> values;
+
+  /// From a file, or if `may_be_number` from a number too. Such values are scales, and must be finite.
+  static Extra read(const std::string& text, std::string_view flag, bool may_be_number);
+
+  /// A vector becomes a column or a row. Axes of extent 1 beyond two are dropped, as some checkpoints have
+  /// them.
+  [[nodiscard]] ConstView matrix(bool vector_is_column) const;
+};
 
 }  // namespace matmux::cli

@@ -38,16 +38,14 @@ bool can_write_in(std::filesystem::path directory) {
 
 int fill_cache(const std::string& target_name, const std::filesystem::path& directory, const Choice& choice) {
   const Device& device = target(target_name);
-  const DType input = choice.dtype.empty() ? DType::e4m3 : parse_dtype(choice.dtype);
-  const DType output = choice.out_dtype.empty() ? default_output(input) : parse_dtype(choice.out_dtype);
+  const Problem like = choice.problem(4096, 4096, 16384);
   const auto progress = [](std::size_t done, std::size_t total) { show_progress("compiled", done, total); };
-  const std::size_t kernels =
-      precompile(device, catalogue_problems(device, input, output), directory, progress);
+  const std::size_t kernels = precompile(device, catalogue_problems(device, like), directory, progress);
   if (kernels == 0) {
     fmt::print("the {} target has nothing to compile\n", target_name);
   } else {
     fmt::print("{0} holds {1} kernels for {2} -> {3} on {4}; use it with MATMUX_CACHE_DIR={0}\n",
-               directory.string(), kernels, name_of(input), name_of(output), device.name);
+               directory.string(), kernels, name_of(like.a.type), name_of(like.steps.out), device.name);
   }
   return 0;
 }

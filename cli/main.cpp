@@ -54,10 +54,22 @@ class CommandLine {
     app->add_option("--config", choice_.config, "Force a kernel, named as `explain` does");
   }
 
-  void add_types(CLI::App* app,
-                 const std::string& input_help = "e4m3 (the default), e5m2, bf16, f16 or f32") {
+  void add_types(CLI::App* app, const std::string& input_help) {
     app->add_option("--dtype", choice_.dtype, input_help);
-    app->add_option("--out-dtype", choice_.out_dtype, "bf16, f16 or f32");
+    app->add_option("--out-dtype", choice_.out_dtype, "bf16, f16, f32, e4m3, e5m2, or i32 for i8");
+    app->add_option("--activation", choice_.activation, "relu, gelu, gelu_tanh, silu or swiglu");
+    app->add_flag("--fast-accum", choice_.fast_accum, "Let FP8 sums stay in the short accumulator");
+    app->add_flag("--tf32", choice_.tf32, "Let FP32 be rounded to TF32");
+  }
+
+  /// For a problem that has no files.
+  void add_types(CLI::App* app) {
+    add_types(app, "e4m3 (the default), e5m2, bf16, f16, f32 or i8");
+    app->add_option("--scales", choice_.scales, "tensor, token (with channel) or block (with group)")
+        ->transform(CLI::IsMember({"tensor", "token", "block"}, CLI::ignore_case).description(""));
+    app->add_flag("--bias", choice_.has_bias, "With a bias");
+    app->add_flag("--residual", choice_.has_residual, "With a residual");
+    app->add_flag("--b-kn", choice_.b_is_k_by_n, "b is stored (K,N), and not (N,K)");
   }
 
   void add_planning(CLI::App* app) {
@@ -77,15 +89,21 @@ class CommandLine {
   }
 
   void declare_run() {
-    CLI::App* app = command("run", "Multiply two files: C = scale_a * scale_b * (A @ B)",
-                            [this] { return run(run_, choice_, where_); });
+    CLI::App* app =
+        command("run", "Multiply two files: C = activation(scale_a * scale_b * (A @ B) + bias) + residual",
+                [this] { return run(run_, choice_, where_); });
     app->add_option("A", run_.a, "(M,K), as FILE.npy or FILE.safetensors:NAME")->required();
     app->add_option("B", run_.b, "(K,N), likewise")->required();
     app->add_option("-o,--output", run_.output, "FILE.npy or FILE.safetensors[:NAME]")->required();
     app->add_flag("--transpose-b", run_.transpose_b, "B is stored (N,K), as checkpoints store weights");
-    app->add_option("--scale-a", run_.scale_a, "A number, or a tensor of one element");
-    app->add_option("--scale-b", run_.scale_b, "Likewise");
-    add_types(app, "Convert the inputs to e4m3, e5m2, bf16, f16 or f32");
+    app->add_option("--scale-a", run_.scale_a, "A number, or a tensor: one element, (M) or (M, K/128)");
+    app->add_option("--scale-b", run_.scale_b,
+                    "A number, or a tensor: one element, (N) or (K/128, N/128); transposed with B");
+    app->add_option("--bias", run_.bias, "A tensor (N)");
+    app->add_option("--residual", run_.residual, "A tensor of C's shape");
+    app->add_option("--out-scale", run_.out_scale, "A number, or a tensor of one element");
+    app->add_option("--epilogue", run_.epilogue, "On a GPU, a last step such as 'v * v + col'");
+    add_types(app, "Convert the inputs to e4m3, e5m2, bf16, f16, f32 or i8");
     add_planning(app);
   }
 
@@ -109,8 +127,12 @@ class CommandLine {
                             [this] { return benchmark(sweep_, bench_, choice_, where_); });
     add_sweep(app);
     app->add_option("--csv", bench_.csv, "Also write every time to this file");
-    app->add_flag("--divisor-rule", bench_.against_rule,
-                  "Make the peer our own kernel, with the widest tile that divides N");
+    app->add_option("--against", bench_.against,
+                    "vendor; divisor-rule, our kernel with the widest tile that divides N; or nothing")
+        ->check(CLI::IsMember({"vendor", "divisor-rule", "nothing"}).description(""));
+    app->add_option("--seconds", bench_.seconds, "The least time to spend on a point")
+        ->check(CLI::Range(0.0, 60.0))
+        ->capture_default_str();
     add_planning(app);
 
     app = command("tune", "Search for the fastest configs, and write a tuning table",

@@ -74,6 +74,7 @@ std::optional<Encoding> encoding_of(std::string_view code) {
   if (code == "f2") return Encoding::of(DType::f16);
   if (code == "f4") return Encoding::of(DType::f32);
   if (code == "f8") return Encoding{Kind::float64, 8};
+  if (code == "i1") return Encoding::of(DType::i8);
   // NumPy has no codes for FP8 and BF16. ml_dtypes writes these.
   if (code == "f1") return Encoding::of(DType::e5m2);
   if (code == "V1" || code == "V2") return Encoding{Kind::opaque, code[1] - '0'};
@@ -125,8 +126,9 @@ Tensor read_npy(const InputFile& file) {
 
 void write_npy(const std::filesystem::path& path, const ConstView& packed) {
   constexpr std::size_t preamble = kMagic.size() + 4;
-  std::string header = fmt::format("{{'descr': '<f{}', 'fortran_order': False, 'shape': ({}, {}), }}",
-                                   size_of(packed.type), packed.rows, packed.cols);
+  std::string header =
+      fmt::format("{{'descr': '<{}{}', 'fortran_order': False, 'shape': ({}, {}), }}",
+                  packed.type == DType::i32 ? 'i' : 'f', size_of(packed.type), packed.rows, packed.cols);
   header.resize(round_up(preamble + header.size() + 1, 64U) - preamble, ' ');
   header.back() = '\n';
   const char version_and_length[] = {1, 0, static_cast<char>(header.size() % 256),

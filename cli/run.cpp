@@ -32,7 +32,8 @@ class Output {
     if (!fs::is_directory(fs::absolute(file_).parent_path(), error)) {
       fail(ErrorKind::file, "cannot write {}: its directory does not exist", file_.string());
     }
-    for (const std::string& input : {arguments.a, arguments.b, arguments.scale_a, arguments.scale_b}) {
+    for (const std::string& input : {arguments.a, arguments.b, arguments.scale_a, arguments.scale_b,
+                                     arguments.bias, arguments.residual, arguments.out_scale}) {
       if (fs::equivalent(TensorPath::parse(input).file, file_, error)) {
         fail(ErrorKind::file, "the output {} is also an input, which would be lost", file_.string());
       }
@@ -47,12 +48,12 @@ class Output {
   }
 
   /// NumPy has no BF16, so there the default is the FP32 sum itself.
-  [[nodiscard]] DType default_type(DType input) const {
-    const DType type = default_output(input);
+  [[nodiscard]] DType default_type(DType input, bool has_steps) const {
+    const DType type = default_output(input, has_steps);
     return is_npy_ && type == DType::bf16 ? DType::f32 : type;
   }
 
-  [[nodiscard]] bool widens(DType type) const { return is_npy_ && type == DType::bf16; }
+  [[nodiscard]] bool widens(DType type) const { return is_npy_ && (type == DType::bf16 || is_fp8(type)); }
 
   void write(const ConstView& c) const {
     if (!is_npy_) return write_safetensors(file_, name_, c);
@@ -96,6 +97,39 @@ void mention_unused_scale(const Tensor& weight) {
   }
 }
 
+/// Reads the files of the scales and the epilogue, and keeps them on the device.
+class Extras {
+ public:
+  explicit Extras(Context context) : context_(std::move(context)) {}
+
+  /// `factor` is what the conversion of the operand took out of it.
+  Scale scale(const std::string& text, std::string_view flag, float factor, bool vector_is_column,
+              bool transposed = false) {
+    if (text.empty()) return factor;
+    Extra extra = Extra::read(text, flag, true);
+    for (float& value : extra.values) value *= factor;
+    if (extra.values.size() == 1) return extra.values.front();
+    const ConstView uploaded = upload(extra, vector_is_column);
+    return transposed ? uploaded.transposed() : uploaded;
+  }
+
+  std::optional<ConstView> matrix(const std::string& text, std::string_view flag) {
+    return text.empty() ? std::nullopt : std::optional(upload(Extra::read(text, flag, false), false));
+  }
+
+ private:
+  ConstView upload(const Extra& extra, bool vector_is_column) {
+    ConstView matrix = extra.matrix(vector_is_column);
+    const std::size_t bytes = extra.values.size() * sizeof(float);
+    context_.upload(memory_.emplace_back(context_.allocate(bytes)).get(), matrix.data, bytes);
+    matrix.data = memory_.back().get();
+    return matrix;
+  }
+
+  Context context_;
+  std::vector<Buffer> memory_;
+};
+
 }  // namespace
 
 int run(const RunArguments& arguments, const Choice& choice, const ContextOptions& where) {
@@ -106,18 +140,31 @@ int run(const RunArguments& arguments, const Choice& choice, const ContextOption
   const Input b(read_tensor(TensorPath::parse(arguments.b)), dtype);
   check_agreement(a, b, arguments.transpose_b);
   if (arguments.scale_b.empty()) mention_unused_scale(b.tensor());
-  const Options options{
-      .scale_a = a.scale() * read_scale(arguments.scale_a, "--scale-a"),
-      .scale_b = b.scale() * (arguments.scale_b.empty() ? 1 : read_scale(arguments.scale_b, "--scale-b")),
-      .split_k = choice.split_k,
-      .config = choice.forced()};
-
-  const DType out_type =
-      choice.out_dtype.empty() ? output.default_type(a.type()) : parse_dtype(choice.out_dtype);
-  View c{nullptr, out_type, a.view().rows, arguments.transpose_b ? b.view().rows : b.view().cols};
-  const std::size_t bytes = static_cast<std::size_t>(c.rows * c.cols) * size_of(out_type);
 
   const Context context(where);
+  Extras extras(context);
+  const Options options{.scale_a = extras.scale(arguments.scale_a, "--scale-a", a.scale(), true),
+                        .scale_b = extras.scale(arguments.scale_b, "--scale-b", b.scale(),
+                                                arguments.transpose_b, arguments.transpose_b),
+                        .bias = extras.matrix(arguments.bias, "--bias"),
+                        .residual = extras.matrix(arguments.residual, "--residual"),
+                        .activation = parse_activation(choice.activation),
+                        .out_scale = extras.scale(arguments.out_scale, "--out-scale", 1, false),
+                        .split_k = choice.split_k,
+                        .fast_accum = choice.fast_accum,
+                        .tf32 = choice.tf32,
+                        .epilogue = arguments.epilogue,
+                        .config = choice.forced()};
+
+  const bool has_steps = options.activation != Activation::none ||
+                         !(arguments.scale_a + arguments.scale_b + arguments.bias + arguments.residual +
+                           arguments.out_scale + arguments.epilogue)
+                              .empty();
+  const DType out_type =
+      choice.out_dtype.empty() ? output.default_type(a.type(), has_steps) : parse_dtype(choice.out_dtype);
+  const std::int64_t n = arguments.transpose_b ? b.view().rows : b.view().cols;
+  View c{nullptr, out_type, a.view().rows, options.activation == Activation::swiglu ? n / 2 : n};
+  const std::size_t bytes = static_cast<std::size_t>(c.rows * c.cols) * size_of(out_type);
   const Buffer c_memory = context.allocate(bytes);
   c.data = c_memory.get();
   const Input::OnDevice tokens = a.upload(context, false);
@@ -131,7 +178,8 @@ int run(const RunArguments& arguments, const Choice& choice, const ContextOption
   std::vector<std::string> remarks;
   if (!a.remark().empty()) remarks.push_back("; A: " + a.remark());
   if (!b.remark().empty()) remarks.push_back("; B: " + b.remark());
-  if (output.widens(out_type)) remarks.emplace_back("; C stored as float32, since .npy has no bf16");
+  if (output.widens(out_type))
+    remarks.push_back(fmt::format("; C stored as float32, since .npy has no {}", name_of(out_type)));
   fmt::print("wrote {}: {}, on {} by {}{}\n", arguments.output, describe(problem), context.device().name,
              name_of(plan(problem, context.device(), context.tuning()).config), fmt::join(remarks, ""));
   return 0;

@@ -21,13 +21,20 @@ constexpr std::size_t kMostDimensions = 64;
 constexpr std::size_t kNamesShown = 12;
 
 const std::pair<std::string_view, Encoding> kEncodings[] = {
-    {"F8_E4M3", Encoding::of(DType::e4m3)}, {"F8_E5M2", Encoding::of(DType::e5m2)},
-    {"BF16", Encoding::of(DType::bf16)},    {"F16", Encoding::of(DType::f16)},
-    {"F32", Encoding::of(DType::f32)},      {"F64", {Kind::float64, 8}},
-    {"I8", {Kind::signed_integer, 1}},      {"I16", {Kind::signed_integer, 2}},
-    {"I32", {Kind::signed_integer, 4}},     {"I64", {Kind::signed_integer, 8}},
-    {"U8", {Kind::unsigned_integer, 1}},    {"U16", {Kind::unsigned_integer, 2}},
-    {"U32", {Kind::unsigned_integer, 4}},   {"U64", {Kind::unsigned_integer, 8}},
+    {"F8_E4M3", Encoding::of(DType::e4m3)},
+    {"F8_E5M2", Encoding::of(DType::e5m2)},
+    {"BF16", Encoding::of(DType::bf16)},
+    {"F16", Encoding::of(DType::f16)},
+    {"F32", Encoding::of(DType::f32)},
+    {"F64", {Kind::float64, 8}},
+    {"I8", Encoding::of(DType::i8)},
+    {"I16", {Kind::signed_integer, 2}},
+    {"I32", {Kind::signed_integer, 4, DType::i32}},
+    {"I64", {Kind::signed_integer, 8}},
+    {"U8", {Kind::unsigned_integer, 1}},
+    {"U16", {Kind::unsigned_integer, 2}},
+    {"U32", {Kind::unsigned_integer, 4}},
+    {"U64", {Kind::unsigned_integer, 8}},
 };
 
 bool nests_too_deeply(std::string_view json) {
@@ -143,9 +150,8 @@ Tensor read_safetensors(const InputFile& file, const std::optional<std::string>&
 }
 
 void write_safetensors(const std::filesystem::path& path, const std::string& name, const ConstView& packed) {
-  const auto* code = std::find_if(std::begin(kEncodings), std::end(kEncodings), [&](const auto& known) {
-    return known.second.kind == Kind::native && known.second.type == packed.type;
-  });
+  const auto* code = std::find_if(std::begin(kEncodings), std::end(kEncodings),
+                                  [&](const auto& known) { return known.second.type == packed.type; });
   const std::string_view data = bytes_of(packed);
   const Json entry = {
       {"dtype", code->first}, {"shape", {packed.rows, packed.cols}}, {"data_offsets", {0, data.size()}}};

@@ -53,7 +53,7 @@ std::string shape_text(const std::vector<std::int64_t>& shape);
 
 bool is_npy(const InputFile& file);
 Tensor read_npy(const InputFile& file);
-/// `packed` is row-major, and f16 or f32.
+/// `packed` is row-major, and f16, f32 or i32.
 void write_npy(const std::filesystem::path& path, const ConstView& packed);
 
 Tensor read_safetensors(const InputFile& file, const std::optional<std::string>& name);

@@ -30,6 +30,7 @@ int tune(const Sweep& sweep, const TuneArguments& arguments, const Choice& choic
   // A file that is not a table is refused now, and not after the first search.
   if (std::error_code error; std::filesystem::exists(arguments.table, error))
     TuningTable::load(arguments.table);
+  if (choice.scales == "block") fail(ErrorKind::argument, "tuning rows do not cover block scales");
   const Context context(where);
   const std::vector<Problem> problems = problems_of(sweep, bench::kTuningM, choice, context.device());
   bench::Pool pool(context, problems.front().a.type);

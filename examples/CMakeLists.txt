@@ -6,5 +6,9 @@ if(NOT TARGET matmux::matmux)
   find_package(matmux 0.1 REQUIRED)
 endif()
 
-add_executable(linear linear.cpp)
-target_link_libraries(linear PRIVATE matmux::matmux)
+foreach(example linear greedy_logits)
+  add_executable(${example} ${example}.cpp)
+  target_link_libraries(${example} PRIVATE matmux::matmux)
+endforeach()
+
+matmux_add_fused_executable(kv_cache kv_cache.cu)

@@ -10,6 +10,15 @@ target_link_libraries(matmux_tests PRIVATE matmux_bench hwy::hwy GTest::gmock GT
 set(own_cache "MATMUX_CACHE_DIR=${PROJECT_BINARY_DIR}/kernel-cache")
 gtest_discover_tests(matmux_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES ENVIRONMENT "${own_cache}")
 
+matmux_add_fused_executable(fused_tests fused_test.cu INCLUDES "${PROJECT_SOURCE_DIR}"
+                            LIBRARIES matmux_bench GTest::gmock GTest::gtest_main)
+if(TARGET fused_tests)
+  gtest_discover_tests(fused_tests DISCOVERY_MODE PRE_TEST PROPERTIES ENVIRONMENT "${own_cache}")
+  add_test(NAME example_kv_cache COMMAND kv_cache)
+  set_tests_properties(example_kv_cache PROPERTIES ENVIRONMENT "${own_cache}" SKIP_REGULAR_EXPRESSION "skipped")
+endif()
+add_test(NAME example_greedy_logits COMMAND greedy_logits)
+
 add_test(NAME command_line COMMAND Python::Interpreter -m pytest -q -rs WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
 set_tests_properties(command_line PROPERTIES ENVIRONMENT "MATMUX=$<TARGET_FILE:matmux_cli>;${own_cache}")
 

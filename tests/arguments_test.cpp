@@ -32,7 +32,43 @@ TEST_F(Arguments, ShapesMustAgree) {
 
 TEST_F(Arguments, TypesMustBeKnownPairs) {
   EXPECT_THAT(refusal(c, {a.data, DType::bf16, 4, 6}, b), HasSubstr("a is bf16 and b is f32"));
-  EXPECT_THAT(refusal({c.data, DType::e4m3, 4, 5}, a, b), HasSubstr("c must be bf16, f16 or f32"));
+  EXPECT_THAT(refusal({c.data, DType::i32, 4, 5}, a, b), HasSubstr("it is i32 for f32"));
+}
+
+TEST_F(Arguments, IntegerResultsTakeNoFloatSteps) {
+  const View whole{c.data, DType::i32, 4, 5};
+  const View left{a.data, DType::i8, 4, 6};
+  const View right{b.data, DType::i8, 6, 5};
+  for (const Options& options :
+       {Options{.scale_a = 2}, Options{.scale_b = a.block(0, 0, 1, 1)}, Options{.bias = a.block(0, 0, 1, 5)},
+        Options{.activation = Activation::relu}, Options{.out_scale = 2}}) {
+    EXPECT_THAT(refusal(whole, left, right, options), HasSubstr("never passes through a float"));
+  }
+  EXPECT_THAT(refusal(whole, {a.data, DType::i8, 4, 131072, 0, 0}, {b.data, DType::i8, 131072, 5, 0, 0}),
+              HasSubstr("K is 131072"));
+}
+
+TEST_F(Arguments, StepsMustFit) {
+  EXPECT_THAT(refusal(c, a, b, {.bias = a.block(0, 0, 1, 4)}),
+              HasSubstr("bias must be (1,5), but it is (1,4)"));
+  EXPECT_THAT(refusal(c, a, b, {.bias = View{a.data, DType::e4m3, 1, 5}}),
+              HasSubstr("bias must be bf16 or f16 or f32"));
+  EXPECT_THAT(refusal(c, a, b, {.residual = a}), HasSubstr("residual must be (4,5)"));
+  EXPECT_THAT(refusal(c, a, b, {.residual = view(memory.data() + 201, 4, 5)}),
+              HasSubstr("c must not overlap residual"));
+  EXPECT_THAT(refusal(c, a, b, {.residual = View{c.data, DType::bf16, 4, 5}}),
+              HasSubstr("c must not overlap residual"));
+  EXPECT_THAT(refusal(c, a, b, {.activation = Activation::swiglu}), HasSubstr("c must be (4,2)"));
+  EXPECT_THAT(refusal(c.block(0, 0, 4, 2), a, b, {.activation = Activation::swiglu}), HasSubstr("even N"));
+  EXPECT_THAT(refusal(c, a, b, {.out_scale = a}), HasSubstr("out_scale must be (1,1)"));
+}
+
+TEST_F(Arguments, ABuffersNameIsNeverCode) {
+  for (const char* name : {"", "1st", "v", "x) { evil(); } void f(int y", "twice"}) {
+    EXPECT_THAT(refusal(c, a, b, {.epilogue = "v", .buffers = {{"twice", a}, {name, a}}}),
+                HasSubstr("must be an identifier"));
+  }
+  EXPECT_THAT(refusal(c, a, b, {.buffers = {{"unused", a}}}), HasSubstr("there is neither"));
 }
 
 TEST_F(Arguments, ViewsMustBeAddressable) {
@@ -60,12 +96,12 @@ TEST_F(Arguments, BlocksOfOneMatrixMayInterleave) {
 
 TEST_F(Arguments, OptionsAreCheckedNotIgnored) {
   int stream = 0;
-  EXPECT_THAT(refusal(c, a, b, {.scale_a = a.block(0, 0, 4, 1)}),
-              HasSubstr("scale_a must be one number, but its shape is (4,1)"));
+  EXPECT_THAT(refusal(c, a, b, {.scale_a = a.block(0, 0, 4, 2)}),
+              HasSubstr("(4,1) per token or (4,1) per group, but it is (4,2)"));
   EXPECT_THAT(refusal(c, a, b, {.scale_b = View{a.data, DType::bf16, 1, 1}}),
               HasSubstr("scale_b must be f32"));
   EXPECT_THAT(refusal(c, a, b, {.split_k = 0}), HasSubstr("split_k must be at least 1"));
-  EXPECT_THAT(refusal(c, a, b, {.config = parse_config("sm80_general-64x64x32")}),
+  EXPECT_THAT(refusal(c, a, b, {.config = parse_config("sm80_general-64x64x64")}),
               HasSubstr("for other devices"));
   EXPECT_THAT(refusal(c, a, b, {.stream = &stream}), HasSubstr("the CPU takes no stream"));
 }
@@ -89,8 +125,12 @@ TEST(Overlap, AgreesWithCountingEveryByte) {
   const auto between = [&](int low, int high) { return std::uniform_int_distribution(low, high)(random); };
   std::vector<float> memory(400);
   const auto any_view = [&] {
-    return ConstView{&memory[between(180, 220)], kDTypes[between(0, 4)], between(1, 5), between(1, 5),
-                     between(-12, 12),           between(-12, 12)};
+    return ConstView{&memory[between(180, 220)],
+                     kFloatDTypes[between(0, 4)],
+                     between(1, 5),
+                     between(1, 5),
+                     between(-12, 12),
+                     between(-12, 12)};
   };
   for (int round = 0; round < 20000; ++round) {
     const ConstView x = any_view();

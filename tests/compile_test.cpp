@@ -7,20 +7,41 @@ namespace matmux::test {
 namespace {
 
 /// precompile() throws on a spill or serialised wgmma, whether it compiles the kernel or finds it cached.
-std::size_t compile_catalogue(const char* target_name, DType input, DType output) {
-  const Device& device = target(target_name);
-  return precompile(device, catalogue_problems(device, input, output), jit::Cache::default_directory());
+std::size_t compile_catalogue(const char* target_name, const Problem& like, std::size_t one_in = 1) {
+  std::vector<Problem> problems = catalogue_problems(target(target_name), like);
+  std::size_t position = 0;
+  std::erase_if(problems, [&](const Problem&) { return position++ % one_in != 0; });
+  return precompile(target(target_name), problems, jit::Cache::default_directory());
+}
+
+Problem large(DType input, const Steps& steps, bool b_is_k_by_n = false, std::int64_t n = 4096) {
+  return Problem::packed(4096, n, 16384, input, steps, b_is_k_by_n);
 }
 
 TEST(Catalogue, CompilesCleanlyForHopper) {
-  for (const DType output : kOutputDTypes) {
-    EXPECT_GE(compile_catalogue("h100", DType::e4m3, output), catalogue(target("h100")).size());
+  EXPECT_GE(compile_catalogue("h100", large(DType::e4m3, {})), 140);
+  EXPECT_GE(compile_catalogue("h100", large(DType::bf16, {})), 140);
+}
+
+TEST(Catalogue, ASpreadOfItCompilesCleanlyWithEachFeature) {
+  const Steps everything{DType::bf16,      true, true,        true, DType::bf16,
+                         Activation::gelu, true, DType::bf16, true};
+  Problem block_scaled = large(DType::e4m3, {});
+  block_scaled.block_scaled = true;
+  Problem tf32 = large(DType::f32, {DType::f32});
+  tf32.tf32 = true;
+  for (const Problem& like : {large(DType::e5m2, everything),
+                              large(DType::e4m3, {.out = DType::e4m3, .activation = Activation::swiglu}),
+                              large(DType::f16, {DType::f16}, true), large(DType::i8, {DType::i32}),
+                              large(DType::e4m3, {}, false, 4097), block_scaled, tf32}) {
+    EXPECT_GE(compile_catalogue("h100", like, 6), 4) << describe(like);
   }
 }
 
-TEST(Catalogue, CompilesCleanlyForOtherCardsAndTypes) {
-  for (const char* name : {"a100", "h100", "b200"}) {
-    for (const DType input : kDTypes) EXPECT_GE(compile_catalogue(name, input, default_output(input)), 2);
+TEST(Catalogue, CompilesCleanlyForOtherCards) {
+  for (const char* name : {"a100", "b200"}) {
+    for (const DType input : kInputDTypes)
+      EXPECT_GE(compile_catalogue(name, large(input, {default_output(input)}, input == DType::bf16)), 3);
   }
 }
 
@@ -45,9 +66,9 @@ TEST(Nvrtc, ReportsSerialisedWgmma) {
     extern "C" __global__ void kernel(float* out, unsigned long long descriptor) {
       float d[4] = {};
       wgmma_begin();
-      wgmma(d, descriptor, descriptor, 0);
+      wgmma<Instruction<matmux::Operand{}, matmux::Operand{}>>(d, descriptor, descriptor, 0);
       d[0] *= out[1];
-      wgmma(d, descriptor, descriptor, 1);
+      wgmma<Instruction<matmux::Operand{}, matmux::Operand{}>>(d, descriptor, descriptor, 1);
       wgmma_commit();
       out[2] = d[1];
       wgmma_wait<0>(d);

@@ -12,20 +12,11 @@ namespace {
 
 using bench::element;
 using bench::Placement;
+using bench::Scaling;
 
-class Correctness : public DeviceTest, public testing::WithParamInterface<const char*> {
+class Correctness : public OnEachDevice {
  protected:
-  void SetUp() override { open(GetParam()); }
-
   std::optional<std::string> fault_in(const Case& spec) { return Trial(context(), spec).run(); }
-
-  /// A row-major matrix on the device.
-  Mirrored matrix(DType type, std::int64_t rows, std::int64_t cols,
-                  const std::function<float(std::int64_t, std::int64_t)>& value) {
-    Mirrored made(context(), type, rows, cols);
-    made.fill(value);
-    return made;
-  }
 
   Mirrored times_transposed(const Mirrored& a, const Mirrored& weight, const Options& options = {}) {
     Mirrored c(context(), DType::f32, a.device().rows, weight.device().rows);
@@ -35,8 +26,7 @@ class Correctness : public DeviceTest, public testing::WithParamInterface<const 
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(On, Correctness, testing::Values("cpu", "cuda"),
-                         [](const auto& test) { return test.param; });
+MATMUX_ON_EACH_DEVICE(Correctness);
 
 TEST_P(Correctness, EveryConfigInTheCatalogue) {
   for (const bench::Verdict& verdict : bench::selftest(context(), catalogue(context().device()), false)) {
@@ -56,6 +46,14 @@ TEST_P(Correctness, EmptyProblems) {
   EXPECT_EQ(fault_in({0, 8, 16}), kRight);
   EXPECT_EQ(fault_in({8, 0, 16}), kRight);
   EXPECT_EQ(fault_in({.m = 70, .n = 9, .k = 0, .values = Values::small_integers}), kRight);
+  EXPECT_EQ(fault_in({.m = 70,
+                      .n = 9,
+                      .k = 0,
+                      .scale_a = Scaling::block,
+                      .bias = DType::f32,
+                      .activation = Activation::silu,
+                      .residual = DType::bf16}),
+            kRight);
 
   Mirrored c(context(), DType::f32, 2, 2);
   matmul(c.device(), {nullptr, DType::e4m3, 2, 0}, {nullptr, DType::e4m3, 0, 2}, context());
@@ -74,38 +72,81 @@ TEST_P(Correctness, ViewsAndMisalignedPointers) {
   }
 }
 
-TEST_P(Correctness, RandomTypesLayoutsAndShapes) {
-  std::mt19937 random(11);
-  const auto below = [&](int limit) { return static_cast<std::int64_t>(random() % limit); };
-  const auto extent = [&](int largest) { return 1 + below(1 + static_cast<int>(below(largest))); };
-  const auto any_placement = [&] {
-    return Placement{below(2) == 0, below(2) == 0, below(4) == 0, below(3), below(3), 1 + below(4) / 3};
-  };
-  std::vector<Trial> trials;
-  std::vector<Problem> problems;
-  for (unsigned seed = 0; seed < 300; ++seed) {
-    const bool is_tuned_case = seed % 2 == 0;
-    const DType input = is_tuned_case ? DType::e4m3 : kDTypes[below(5)];
-    Case spec{extent(400),
-              extent(700),
-              extent(1500),
-              input,
-              is_fp8(input) && !is_tuned_case ? kDTypes[below(2)] : input,
-              kOutputDTypes[below(3)]};
-    spec.values = below(2) == 0 ? Values::normal : Values::small_integers;
-    spec.seed = seed;
-    if (!is_tuned_case) std::tie(spec.a, spec.b) = std::tuple(any_placement(), any_placement());
-    if (below(2) == 0) spec.c = any_placement();
-    problems.push_back(trials.emplace_back(context(), spec).problem());
+TEST_P(Correctness, PartialScaleBlocks) {
+  for (const std::int64_t n : {16, 576, 2112}) {
+    for (const std::int64_t m : {5, 300}) {
+      EXPECT_EQ(fault_in({.m = m,
+                          .n = n,
+                          .k = 192,
+                          .values = Values::small_integers,
+                          .scale_a = Scaling::block,
+                          .scale_b = Scaling::block}),
+                kRight);
+    }
   }
-  context().prepare(problems);
-  for (std::size_t seed = 0; seed < trials.size(); ++seed) {
-    EXPECT_EQ(trials[seed].run(), kRight) << "seed " << seed << ": " << describe(problems[seed]);
+}
+
+TEST_P(Correctness, GroupScalesInEitherOrder) {
+  const Mirrored a = matrix(DType::e4m3, 4, 512, [](auto, auto k) { return k % 128 <= k / 128 ? 1 : 0; });
+  const Mirrored weight = matrix(DType::e4m3, 8, 512, [](auto, auto) { return 1; });
+  for (const bool is_column_major : {false, true}) {
+    Mirrored scales(context(), DType::f32, 4, 4, {.transposed = is_column_major});
+    scales.fill([](auto row, auto group) { return float(1 << (4 * row + group)); });
+    Mirrored c = times_transposed(a, weight, {.scale_a = scales.device()});
+    for (int row = 0; row < 4; ++row)
+      EXPECT_EQ(element(c.host(), row, 7), (1 + 2 * 2 + 3 * 4 + 4 * 8) << 4 * row);
+  }
+}
+
+TEST_P(Correctness, Fp8OutputIsScaledSaturatesAndKeepsNan) {
+  const Mirrored eights = matrix(DType::e4m3, 8, 16, [](auto row, auto) { return row == 7 ? NAN : 8; });
+  Mirrored c(context(), DType::e4m3, 8, 8);
+  for (const auto& [out_scale, wanted] : {std::pair(0.25, 256), std::pair(1.0, 448), std::pair(-9.0, -448)}) {
+    matmul(c.device(), eights.device(), eights.device().transposed(), context(),
+           {.activation = Activation::relu, .out_scale = out_scale});
+    c.download();
+    EXPECT_EQ(element(c.host(), 3, 4), wanted);
+    EXPECT_TRUE(std::isnan(element(c.host(), 7, 4)));
+  }
+}
+
+TEST_P(Correctness, TheLongestIntegerSumIsExact) {
+  const Mirrored a = matrix(DType::i8, 3, kMaxIntegerK, [](auto, auto k) { return k == 0 ? -127 : -128; });
+  Mirrored c(context(), DType::i32, 3, 3);
+  for (const std::optional<int> split_k : {std::optional(1), std::optional<int>()}) {
+    matmul(c.device(), a.device(), a.device().transposed(), context(), {.split_k = split_k});
+    c.download();
+    EXPECT_EQ(element(c.host(), 2, 1), std::int64_t{127} * 127 + (kMaxIntegerK - 1) * 128 * 128);
+  }
+}
+
+TEST_P(Correctness, Fp32IsNotRoundedUnlessAsked) {
+  const float fine = 1 + 0x1p-20F;
+  Mirrored c = times_transposed(matrix(DType::f32, 300, 64, [&](auto, auto k) { return k == 9 ? fine : 0; }),
+                                matrix(DType::f32, 300, 64, [](auto, auto) { return 1; }));
+  EXPECT_EQ(element(c.host(), 299, 299), fine);
+}
+
+TEST_P(Correctness, AVeryLongKIsSplitAndItsEpilogueAppliedOnce) {
+  Trial trial(context(), {.m = 4,
+                          .n = 6,
+                          .k = 300000,
+                          .c_type = DType::f32,
+                          .values = Values::small_integers,
+                          .bias = DType::f32,
+                          .residual = DType::f32,
+                          .residual_is_c = true});
+  if (context().device().units > 1) {
+    EXPECT_GT(plan(trial.problem(), context().device()).config.planes, 1);
+  }
+  for (const int most : {1, 2, 5, 1000}) {
+    EXPECT_LE(plan(trial.problem({.split_k = most}), context().device()).config.splits(), most);
+    EXPECT_EQ(trial.run({.split_k = most}), kRight);
   }
 }
 
 TEST_P(Correctness, EveryCodeOfEveryNarrowTypeIsReadExactly) {
-  for (const DType type : {DType::e4m3, DType::e5m2, DType::f16, DType::bf16}) {
+  for (const DType type : {DType::e4m3, DType::e5m2, DType::f16, DType::bf16, DType::i8}) {
     const std::int64_t codes = std::int64_t{1} << (8 * size_of(type));
     Mirrored weight = matrix(type, codes, 32, [](auto, auto) { return 0; });
     for (std::int64_t code = 0; code < codes; ++code)
@@ -147,7 +188,7 @@ TEST_P(Correctness, LongPositiveSumsKeepTheirPrecision) {
   Mirrored c = times_transposed(a, weight, {.split_k = 1});
   for (int i = 0; i < 16 * 16; ++i) {
     const double exact =
-        bench::dot(bench::row_of(a.host(), i / 16), bench::row_of(weight.host(), i % 16), 1).value;
+        bench::dot(bench::row_of(a.host(), i / 16), bench::row_of(weight.host(), i % 16)).value;
     EXPECT_NEAR(element(c.host(), i / 16, i % 16), exact, exact * 6e-4);
   }
 }

@@ -43,9 +43,26 @@ class DeviceTest : public testing::Test {
 
   [[nodiscard]] const Context& context() const { return *context_; }
 
+  /// A row-major matrix on the device.
+  Mirrored matrix(DType type, std::int64_t rows, std::int64_t cols,
+                  const std::function<float(std::int64_t, std::int64_t)>& value) const {
+    Mirrored made(context(), type, rows, cols);
+    made.fill(value);
+    return made;
+  }
+
  private:
   std::optional<Context> context_;
 };
+
+class OnEachDevice : public DeviceTest, public testing::WithParamInterface<const char*> {
+ protected:
+  void SetUp() override { open(GetParam()); }
+};
+
+#define MATMUX_ON_EACH_DEVICE(Suite)                                  \
+  INSTANTIATE_TEST_SUITE_P(On, Suite, testing::Values("cpu", "cuda"), \
+                           [](const auto& test) { return test.param; })
 
 class TemporaryDirectory {
  public:

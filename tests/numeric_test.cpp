@@ -63,8 +63,9 @@ TEST(Convert, FollowsStridesAndScales) {
 TEST(Convert, RefusesOtherShapesAndOverlap) {
   float values[8] = {};
   EXPECT_THAT(error_of([&] { convert(view(values, 1, 2), view(values + 4, 2, 1)); }),
-              HasSubstr("(1,2) and (2,1)"));
-  EXPECT_THAT(error_of([&] { convert(view(values, 2, 2), view(values + 3, 2, 2)); }), HasSubstr("overlaps"));
+              HasSubstr("must be (2,1), but it is (1,2)"));
+  EXPECT_THAT(error_of([&] { convert(view(values, 2, 2), view(values + 3, 2, 2)); }),
+              HasSubstr("must not overlap"));
 }
 
 }  // namespace

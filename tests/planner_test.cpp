@@ -6,6 +6,7 @@
 #include "bench/divisor_rule.hpp"
 #include "bench/suite.hpp"
 #include "matmux/device/common/tile_order.hpp"
+#include "matmux/shortlist.hpp"
 #include "tests/fixtures.hpp"
 
 namespace matmux::test {
@@ -60,8 +61,13 @@ TEST(Planner, AnyProblemGetsALaunchablePlan) {
   std::mt19937 random(3);
   for (int round = 0; round < 3000; ++round) {
     const std::int64_t k = any_extent(random, 31) & (round % 2 == 0 ? ~15 : ~0);
-    Problem problem = Problem::packed(any_extent(random, 31), any_extent(random, 31), k, DType::e4m3,
-                                      kOutputDTypes[round % 3]);
+    const Steps steps{.out = kFloatDTypes[round % 5],
+                      .activation = round % 7 == 0 ? Activation::swiglu : Activation::none,
+                      .has_residual = round % 3 == 0,
+                      .residual = DType::bf16};
+    Problem problem = Problem::packed(any_extent(random, 31), 2 * any_extent(random, 30), k,
+                                      kFloatDTypes[round / 5 % 5], steps, round % 11 == 0);
+    problem.block_scaled = round % 13 < 3;
     if (round % 5 == 0) problem.split_k = 1 + round % 4;
     const Plan chosen = plan(problem, target("h100"));
     const Tiling& t = chosen.config.tiling;
@@ -71,7 +77,8 @@ TEST(Planner, AnyProblemGetsALaunchablePlan) {
     ASSERT_EQ(chosen.schedule.blocks % (std::int64_t{t.cluster_m} * t.cluster_n * t.split_k), 0);
     ASSERT_LE(chosen.schedule.shared_bytes, 227 * 1024);
     ASSERT_LE(chosen.schedule.box_n, t.n);
-    ASSERT_LE(t.split_k, problem.split_k.value_or(8));
+    ASSERT_LE(chosen.config.splits(), problem.split_k.value_or(1000));
+    ASSERT_LE(chosen.scratch.bytes(), std::int64_t{2} << 30);
     ASSERT_TRUE(std::isfinite(chosen.estimated_us));
   }
 }
@@ -99,10 +106,46 @@ TEST(Planner, ALongKOverFewTilesIsSplitButNeverIntoEmptyParts) {
   EXPECT_EQ(plan(five_steps, target("h100")).source, PlanSource::forced);
 }
 
-TEST(Planner, WhatTmaCannotAddressGoesToTheGeneralKernelWithAReason) {
-  const Plan chosen = plan(fp8(3, 1280, 3420), target("h100"));
-  EXPECT_EQ(chosen.config.family, Family::sm80_general);
-  EXPECT_THAT(std::string(chosen.candidates.back().refusal), HasSubstr("multiples of 16 bytes"));
+TEST(Planner, SplitsAreEqualSharesOfTheStrips) {
+  EXPECT_EQ(split_count(5, 4), 3);
+  EXPECT_EQ(split_count(9, 4), 3);
+  EXPECT_EQ(split_count(3, 100), 3);
+  EXPECT_EQ(split_count(0, 4), 1);
+  for (const char* name : {"cpu", "a100", "h100"})
+    EXPECT_GT(plan(fp8(4, 16, 1 << 22), target(name)).config.planes, 1) << name;
+}
+
+TEST(Planner, OddSizesStayOnTensorCores) {
+  const auto bf16 = [](std::int64_t m, std::int64_t n, std::int64_t k, bool b_is_k_by_n = false) {
+    return plan(Problem::packed(m, n, k, DType::bf16, Steps{}, b_is_k_by_n), target("h100"));
+  };
+  for (const Plan& direct : {bf16(2048, 4095, 4096), bf16(16, 50257, 768), bf16(4096, 4096, 4096, true)}) {
+    EXPECT_EQ(backend_of(direct.config.family), "sm90");
+    EXPECT_EQ(direct.scratch.bytes(), 0);
+  }
+  const Plan odd_k = bf16(2048, 4096, 4095);
+  EXPECT_TRUE(odd_k.config.repack);
+  EXPECT_EQ(backend_of(odd_k.config.family), "sm90");
+  EXPECT_THAT(odd_k.candidates,
+              testing::Contains(testing::Field(&Candidate::refusal, HasSubstr("multiples of 16 bytes"))));
+}
+
+TEST(Planner, TheSuiteNeedsNoScratchEvenWithLambdas) {
+  const detail::Shortlist list = detail::shortlist(DType::e4m3, DType::bf16, false);
+  std::vector<Config> fused(list.count);
+  std::transform(list.items, list.items + list.count, fused.begin(),
+                 [](const auto& item) { return item.config; });
+  EXPECT_THAT(catalogue(target("h100")), testing::IsSupersetOf(std::vector(fused.begin(), fused.end() - 2)));
+  for (const auto [n, k] : bench::kSuiteShapes) {
+    for (const std::int64_t m : bench::kSuiteM) {
+      Problem problem = fp8(m, n, k);
+      EXPECT_EQ(plan(problem, target("h100")).scratch.bytes(), 0);
+      problem.hooks = {.has_map = true, .are_compiled = true};
+      EXPECT_EQ(plan(problem, target("h100"), TuningTable::built_in(), fused).scratch.bytes(), 0)
+          << describe(problem);
+      EXPECT_GE(plan(problem, target("h100")).config.planes, 1);
+    }
+  }
 }
 
 TEST(Planner, ARowThatCannotServeIsPassedOver) {
@@ -110,11 +153,11 @@ TEST(Planner, ARowThatCannotServeIsPassedOver) {
   const auto row = [&](const char* config) {
     return TuningRow{device.name, "", "e4m3", 512, 512, 1, 64, config, 1};
   };
-  const TuningTable table{{row("sm80_general-64x64x32"), row("sm90_persistent-128x128x128-stages4"),
+  const TuningTable table{{row("sm80_general-64x64x64"), row("sm90_persistent-128x128x128-stages4"),
                            row("from_a_later_release")}};
   const Plan chosen = plan(fp8(64, 512, 512), device, table);
   EXPECT_EQ(chosen.source, PlanSource::table);
-  EXPECT_EQ(name_of(chosen.config), "sm80_general-64x64x32");
+  EXPECT_EQ(name_of(chosen.config), "sm80_general-64x64x64");
   EXPECT_EQ(plan(fp8(65, 512, 512), device, table).source, PlanSource::heuristic);
 }
 
@@ -139,7 +182,7 @@ TEST(Config, MistakesAreNamed) {
   EXPECT_THAT(forcing("sm90_skinny-8x64x128-swap-split0"), HasSubstr("'split0'"));
   EXPECT_THAT(forcing("sm90_persistent-100x128x128-stages4"), HasSubstr("64, 128, 192 or 256"));
   EXPECT_THAT(forcing("sm90_persistent-256x208x128-stages2"), HasSubstr("registers"));
-  EXPECT_THAT(forcing("sm90_persistent-256x128x128-stages5"), HasSubstr("shared memory"));
+  EXPECT_THAT(forcing("sm90_persistent-256x8x512-stages4"), HasSubstr("shared memory"));
 }
 
 TEST(TileOrder, VisitsEveryTileOnce) {

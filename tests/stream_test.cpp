@@ -16,7 +16,7 @@ using cuda::driver;
 /// The worst predecessor that PDL allows: it lets the next kernel start, dawdles, and only then writes.
 constexpr const char* kLateWriter = R"(
 struct Copy { char* to; const char* from; unsigned long long bytes; };
-struct Copies { Copy list[4]; };
+struct Copies { Copy list[7]; };
 extern "C" __global__ void late_writer(Copies copies) {
   asm volatile("griddepcontrol.launch_dependents;");
   for (const long long start = clock64(); clock64() - start < 2000000;) {}
@@ -33,10 +33,31 @@ constexpr const char* kConfigs[] = {
     "sm90_skinny-128x160x128-cluster2x1-split2",
     "sm90_persistent-64x64x256-stages6",
     "sm90_persistent-256x128x128-stages4-cluster1x2",
-    "sm80_general-64x64x32",
+    "sm80_general-64x64x64",
+    "sm90_skinny-16x64x512-swap-planes2",
 };
 
 const Case kCase{.m = 40, .n = 520, .k = 4096, .values = Values::small_integers};
+
+/// Every kind of input, each loaded in its own way.
+const Case kFullCase{.m = 40,
+                     .n = 520,
+                     .k = 4096,
+                     .values = Values::small_integers,
+                     .scale_a = bench::Scaling::block,
+                     .scale_b = bench::Scaling::line,
+                     .bias = DType::f32,
+                     .residual = DType::bf16,
+                     .out_scale = bench::Scaling::tensor};
+
+/// Its calls repack both operands, and fill planes.
+const Case kScratchCase{.m = 16,
+                        .n = 256,
+                        .k = 16385,
+                        .values = Values::small_integers,
+                        .a = {.packed = true},
+                        .b = {.transposed = true, .packed = true}};
+const char* const kScratchConfig = "sm90_skinny-16x64x512-swap-planes3-repack";
 
 class Streams : public DeviceTest {
  protected:
@@ -62,7 +83,7 @@ class Streams : public DeviceTest {
     const void* from;
     std::size_t bytes;
   };
-  using Copies = std::array<Copy, 4>;
+  using Copies = std::array<Copy, 7>;
 
   /// Poisons the matrices on the device, and returns the copies that put their bytes back.
   Copies hide(const std::vector<Mirrored*>& matrices) {
@@ -91,6 +112,17 @@ class Streams : public DeviceTest {
     return stream;
   }
 
+  /// In the strictest mode.
+  static CUgraphExec capture(CUstream stream, const std::function<void()>& enqueue) {
+    CUgraph graph = nullptr;
+    CUgraphExec executable = nullptr;
+    check(driver().cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL), "capture");
+    enqueue();
+    check(driver().cuStreamEndCapture(stream, &graph), "capture");
+    check(driver().cuGraphInstantiateWithFlags(&executable, graph, 0), "instantiate");
+    return executable;
+  }
+
   static constexpr int kHogBytes = 200 << 10;
 
  private:
@@ -100,22 +132,86 @@ class Streams : public DeviceTest {
 };
 
 TEST_F(Streams, NothingIsReadOrWrittenBeforeTheWait) {
-  Trial trial(context(), kCase);
+  Trial trial(context(), kFullCase);
   for (const char* name : kConfigs) {
     for (const Pdl pdl : {Pdl::automatic, Pdl::off, Pdl::on, Pdl::at_beginning}) {
       for (const bool constant_b : {false, true}) {
         // The writer's copy of c is poison, so a result stored too early is lost.
-        const Copies copies = constant_b ? hide({&trial.a(), &trial.c()})
-                                         : hide({&trial.a(), &trial.c(), &trial.b(), &trial.scale_b()});
-        context().record([&](Stream stream) {
-          write_late(copies, stream);
-          trial.enqueue(
-              {.pdl = pdl, .constant_b = constant_b, .config = parse_config(name), .stream = stream});
+        std::vector<Mirrored*> late = trial.extras();
+        if (constant_b) late.erase(late.begin() + 1);  // scale_b
+        late.insert(late.end(), {&trial.a(), constant_b ? &trial.c() : &trial.b()});
+        const Copies copies = hide(late);
+        const Options options{.pdl = pdl, .constant_b = constant_b, .config = parse_config(name)};
+        context().record([&, own = options](Stream stream) mutable {
+          write_late(copies, own.stream = stream);
+          trial.enqueue(own);
         })();
         EXPECT_EQ(trial.judge(), kRight)
             << name << ", pdl " << static_cast<int>(pdl) << ", constant_b " << constant_b;
       }
     }
+  }
+}
+
+TEST_F(Streams, QuantizeWaitsAndIsWaitedFor) {
+  Mirrored x = matrix(DType::bf16, 40, 256, [](auto row, auto) { return 7 << row % 3; });
+  const Mirrored ones = matrix(DType::e4m3, 8, 256, [](auto, auto) { return 1; });
+  for (const Granularity granularity : {Granularity::tensor, Granularity::token}) {
+    const Mirrored q(context(), DType::e4m3, 40, 256);
+    const Mirrored scale(context(), DType::f32, granularity == Granularity::token ? 40 : 1, 1);
+    Mirrored c(context(), DType::f32, 40, 8);
+    const Copies copies = hide({&x});
+    context().record([&](Stream stream) {
+      write_late(copies, stream);
+      quantize(q.device(), scale.device(), x.device(), context(),
+               {.granularity = granularity, .stream = stream});
+      matmul(c.device(), q.device(), ones.device().transposed(), context(),
+             {.scale_a = scale.device(), .constant_b = true, .stream = stream});
+    })();
+    c.download();
+    for (int row = 0; row < 40; ++row) EXPECT_EQ(bench::element(c.host(), row, 7), 256 * (7 << row % 3));
+  }
+}
+
+TEST_F(Streams, AGraphKeepsItsOwnScratch) {
+  Trial small(context(), kScratchCase);
+  Trial large(
+      context(),
+      {.m = 600, .n = 700, .k = 2001, .a = {.packed = true}, .b = {.transposed = true, .packed = true}});
+  const Replay replay = context().record(
+      [&](Stream stream) { small.enqueue({.config = parse_config(kScratchConfig), .stream = stream}); });
+  EXPECT_EQ(large.run({.config = parse_config("sm90_skinny-64x64x256-swap-planes2-repack")}), kRight);
+  std::vector<Mirrored> canaries(8, {context(), DType::f32, 0, 0});
+  for (Mirrored& canary : canaries) canary = Mirrored(context(), DType::f32, 0, 0, {}, 1 << 20);
+  replay();
+  EXPECT_EQ(small.judge(), kRight);
+  for (Mirrored& canary : canaries) {
+    canary.download();
+    EXPECT_TRUE(canary.surroundings_intact());
+  }
+}
+
+TEST_F(Streams, ScratchIsNotSharedBetweenStreamsOrGraphs) {
+  Case other = kScratchCase;
+  other.seed = 2;
+  std::array trials{Trial(context(), kScratchCase), Trial(context(), other)};
+  const std::array streams{new_stream(), new_stream()};
+  const auto enqueue = [&](int which) {
+    trials[which].enqueue({.pdl = Pdl::no_wait,
+                           .constant_b = true,
+                           .config = parse_config(kScratchConfig),
+                           .stream = streams[which]});
+  };
+  const std::array graphs{capture(streams[0], [&] { enqueue(0); }), capture(streams[1], [&] { enqueue(1); })};
+  for (int round = 0; round < 100; ++round) {
+    for (int call = 0; call < 200; ++call) {
+      if (round % 4 == 0) {
+        check(driver().cuGraphLaunch(graphs[call % 2], streams[call % 2]), "launch");
+      } else {
+        enqueue(call % 2);
+      }
+    }
+    for (Trial& trial : trials) ASSERT_EQ(trial.judge(), kRight) << "round " << round;
   }
 }
 
@@ -155,19 +251,15 @@ TEST_F(Streams, TheThirdOfAChainSeesTheFirstWhateverTheSecondDoes) {
 TEST_F(Streams, AKernelIsCompiledDuringAStrictCapture) {
   Trial trial(context(), kCase);
   CUstream stream = new_stream();
-  CUgraph graph = nullptr;
-  CUgraphExec executable = nullptr;
-  check(driver().cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL), "capture");
-  trial.enqueue({.config = parse_config("sm90_persistent-64x24x128-stages3"), .stream = stream});
-  check(driver().cuStreamEndCapture(stream, &graph), "capture");
-  check(driver().cuGraphInstantiateWithFlags(&executable, graph, 0), "instantiate");
+  CUgraphExec executable = capture(stream, [&] {
+    trial.enqueue({.config = parse_config("sm90_persistent-64x24x128-stages3"), .stream = stream});
+  });
   check(driver().cuGraphLaunch(executable, stream), "launch");
   EXPECT_EQ(trial.judge(), kRight);
 }
 
 TEST_F(Streams, MemoryThatAGraphAllocatesIsAccepted) {
   const auto allocate = driver().library.find<decltype(::cuMemAllocAsync)>("cuMemAllocAsync");
-  const auto release = driver().library.find<decltype(::cuMemFreeAsync)>("cuMemFreeAsync");
   const auto copy = driver().library.find<decltype(::cuMemcpyAsync)>("cuMemcpyAsync");
   Trial trial(context(), kCase);
   context().record([&](Stream untyped) {
@@ -178,8 +270,8 @@ TEST_F(Streams, MemoryThatAGraphAllocatesIsAccepted) {
     check(copy(own, reinterpret_cast<CUdeviceptr>(trial.a().device_allocation()), bytes, stream), "copy");
     View a = trial.a().device();
     std::memcpy(&a.data, &own, sizeof own);
-    matmul(trial.c().device(), a, trial.b().device(), context(), {.scale_a = -0.5, .stream = stream});
-    check(release(own, stream), "free");
+    matmul(trial.c().device(), a, trial.b().device(), context(), trial.complete({.stream = stream}));
+    check(driver().cuMemFreeAsync(own, stream), "free");
   })();
   EXPECT_EQ(trial.judge(), kRight);
 }
@@ -188,7 +280,7 @@ TEST_F(Streams, AGraphOutlivesTheContextThatMadeIt) {
   Trial trial(context(), kCase);
   const Replay replay = context().record([&](Stream stream) {
     matmul(trial.c().device(), trial.a().device(), trial.b().device(), Context({.device = "cuda"}),
-           {.scale_a = -0.5, .stream = stream});
+           trial.complete({.stream = stream}));
   });
   replay();
   EXPECT_EQ(trial.judge(), kRight);

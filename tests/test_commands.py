@@ -86,9 +86,9 @@ def test_bench(matmux):
 
 
 def test_precompile_needs_no_gpu_and_does_not_repeat_itself(matmux):
-    assert "holds 2 kernels" in matmux("precompile --target a100 --dir kernels")
+    assert "holds 4 kernels" in matmux("precompile --target a100 --dir kernels")
     entries = {path: path.stat().st_ino for path in Path("kernels").iterdir()}
-    assert len(entries) == 2
+    assert len(entries) == 4
     matmux("precompile --target a100 --dir kernels")
     assert {path: path.stat().st_ino for path in Path("kernels").iterdir()} == entries
 
@@ -101,4 +101,4 @@ def test_info_says_why_a_gpu_is_not_used(matmux):
 
 def test_selftest(matmux):
     assert "passed, 0 failed" in matmux("selftest --small")
-    assert "FAIL" in matmux.call("selftest --small --device cpu --config sm80_general-64x64x32").stdout
+    assert "FAIL" in matmux.call("selftest --small --device cpu --config sm80_general-64x64x64").stdout

@@ -92,6 +92,60 @@ def test_conversion_neither_saturates_nor_underflows(matmux, operands, dtype, ma
     np.testing.assert_array_equal(np.load("c.npy"), a @ b * magnitude)
 
 
+def test_int8_gives_int32_unless_scaled(matmux):
+    a = np.random.default_rng(4).integers(-128, 128, (7, 3000), "i1")
+    np.save("a.npy", a)
+    exact = a.astype("i4") @ a.T.astype("i4")
+    matmux("run a.npy a.npy --transpose-b -o c.npy")
+    np.testing.assert_array_equal(np.load("c.npy"), exact, strict=True)
+    matmux("run a.npy a.npy --transpose-b --scale-a 0.5 -o c.npy")
+    np.testing.assert_array_equal(np.load("c.npy"), exact.astype("f4") / 2, strict=True)
+
+
+@pytest.mark.parametrize("stored_as", [(300,), (300, 1), (3, 3), (3, 1, 3, 1)])
+def test_a_checkpoints_scales_are_transposed_with_its_weight(matmux, stored_as):
+    random = np.random.default_rng(5)
+    x, w = random.integers(-3, 4, (6, 384)), random.integers(-3, 4, (300, 384))
+    groups, scale = 2.0 ** random.integers(-2, 3, (6, 3)), 2.0 ** random.integers(-2, 3, stored_as)
+    np.save("groups.npy", np.asfortranarray(groups))
+    save_file(
+        {"x": x.astype(E4M3), "w": w.astype(E4M3), "s": scale.astype(ml_dtypes.bfloat16)}, "m.safetensors"
+    )
+    matmux(
+        "run m.safetensors:x m.safetensors:w --transpose-b -o c.npy"
+        " --scale-a groups.npy --scale-b m.safetensors:s"
+    )
+    full = (
+        scale.reshape(300, 1)
+        if len(scale) == 300
+        else np.kron(scale.reshape(3, 3), np.ones((128, 128)))[:300]
+    )
+    np.testing.assert_array_equal(np.load("c.npy"), (x * groups.repeat(128, 1)) @ (w * full).T)
+
+
+def test_a_whole_gated_layer(matmux):
+    random = np.random.default_rng(6)
+    shapes = {"x": (5, 40), "w": (40, 24), "tokens": (5,), "bias": (24,), "residual": (5, 12)}
+    x, w, tokens, bias, residual = arrays = [random.standard_normal(shape) for shape in shapes.values()]
+    for name, array in zip(shapes, arrays, strict=True):
+        np.save(name, array)
+    matmux(
+        "run x.npy w.npy --scale-a tokens.npy --bias bias.npy --activation swiglu --residual residual.npy"
+        " --out-scale 0.5 -o c.npy"
+    )
+    gate, up = np.split(tokens[:, None] * (x @ w) + bias, 2, axis=1)
+    np.testing.assert_allclose(np.load("c.npy"), (gate / (1 + np.exp(-gate)) * up + residual) / 2, 1e-4, 1e-4)
+
+
+def test_an_epilogue_in_text(matmux, operands):
+    if "device    CPU" in matmux("info"):
+        pytest.skip("needs a GPU")
+    a, b = operands
+    matmux("run a.npy b.npy --epilogue v*v+col -o c.npy")
+    np.testing.assert_array_equal(np.load("c.npy"), (a @ b) ** 2 + np.arange(11))
+    assert '"w" is undefined' in matmux.error("run a.npy b.npy --epilogue w -o c.npy")
+
+
 def test_safetensors_output(matmux, operands):
     a, b = operands
     matmux(["run", "a.npy", "b.npy", "--dtype", "e4m3", "-o", 'c.safetensors:y "1":0'])
@@ -132,10 +186,13 @@ def test_two_processes_give_the_same_bits(matmux):
         (np.ones((37, 11), [("x", "f4")]), "", "structured"),
         (np.full((37, 11), 1e300), "", "too large for f32"),
         (np.full((37, 11), np.inf), "--dtype e4m3", "infinity"),
-        (np.ones((37, 11), "f4"), "--scale-b b.npy", "must be one number"),
+        (np.ones((37, 11), "f4"), "--scale-b b.npy", "but it is (37,11)"),
         (np.ones((37, 11), "f4"), "--scale-a 0,5", "'0,5'"),
         (np.ones((37, 11), "f4"), "--scale-a nan", "finite"),
-        (np.ones((37, 11), "f4"), "--out-dtype e4m3", "bf16, f16 or f32"),
+        (np.ones((37, 11), "f4"), "--out-dtype i32", "i32 for f32"),
+        (np.full((37, 11), 0.5), "--dtype i8", "whole numbers"),
+        (np.ones((37, 11), "f4"), "--bias b.npy", "bias must be (1,11)"),
+        (np.ones((37, 11), "f4"), "--activation swish", "the activations are"),
     ],
 )
 def test_mistakes_are_named(matmux, operands, array, flags, cause):

@@ -28,7 +28,7 @@ int main(int argc, char** argv) try {
   bench::Pool pool(context, DType::e4m3);
   const bench::Workload workload(pool, Problem::packed(m, 4096, 4096, DType::e4m3, DType::bf16));
   const bench::Operands o = workload.operands(bench::Side::ours, 0);
-  const auto call = [&] { matmul(o.c, o.a, o.b, context, {.scale_a = o.scale_a, .scale_b = o.scale_b}); };
+  const auto call = [&] { matmul(o.c, o.a, o.b, context, o.steps); };
 
   const double first = seconds([&] {
     call();
@@ -44,6 +44,11 @@ int main(int argc, char** argv) try {
     context.synchronize();
   }
   std::sort(later.begin(), later.end());
+  std::vector<Problem> every_m;
+  for (std::int64_t rows = 1; rows <= 16384; ++rows)
+    every_m.push_back(Problem::packed(rows, 6144, 4096, DType::e4m3, DType::bf16));
+  fmt::print("every M up to 16384 at (N,K) = (6144,4096): ready in {:.2f} s\n",
+             seconds([&] { context.prepare(every_m); }));
   std::filesystem::remove_all(empty_cache);
   fmt::print("{} on {}: first call {:.3f} s, later calls {:.2f} us\n", describe(workload.problem()),
              context.device().name, first, later[later.size() / 2] / batch * 1e6);

@@ -13,6 +13,16 @@ enum class Family { sm90_skinny, sm90_persistent, sm80_general, cpu_blocked };
 struct Config {
   Family family = Family::cpu_blocked;
   Tiling tiling;
+  /// From 1 on, the kernel leaves so many planes of partial sums in scratch memory, each for a part of K, and
+  /// a reducer adds them and runs the epilogue.
+  int planes = 0;
+  /// Operands that are not Layout::aligned are first copied to scratch memory.
+  bool repack = false;
+
+  /// The pieces that K is cut into.
+  [[nodiscard]] constexpr long long splits() const {
+    return static_cast<long long>(tiling.split_k) * (planes > 1 ? planes : 1);
+  }
 
   bool operator==(const Config&) const = default;
 };

@@ -28,6 +28,15 @@ using Buffer = std::shared_ptr<void>;
 /// Runs recorded work again, waits for it, and returns the seconds that it took on the device.
 using Replay = std::function<double()>;
 
+class Context;
+struct QuantizeOptions;
+
+namespace detail {
+struct ErasedHooks;
+void matmul(const View& c, const ConstView& a, const ConstView& b, const Context& context,
+            const Options& options, const ErasedHooks* hooks);
+}  // namespace detail
+
 /// A device, with its kernels and tuning rows. Make one and keep it. Thread-safe; copies share all state.
 class Context {
  public:
@@ -57,8 +66,10 @@ class Context {
   [[nodiscard]] Replay record(std::function<void(Stream)> enqueue) const;
 
  private:
-  friend void matmul(const View& c, const ConstView& a, const ConstView& b, const Context& context,
-                     const Options& options);
+  friend void detail::matmul(const View& c, const ConstView& a, const ConstView& b, const Context& context,
+                             const Options& options, const detail::ErasedHooks* hooks);
+  friend void quantize(const View& q, const View& scale, const ConstView& x, const Context& context,
+                       const QuantizeOptions& options);
 
   struct State;
   std::shared_ptr<State> state_;

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <optional>
+#include <string>
+#include <vector>
 
 #include "matmux/config.hpp"
 #include "matmux/view.hpp"
@@ -10,13 +12,15 @@ namespace matmux {
 /// A cudaStream_t or CUstream. Null is the legacy default stream. The CPU has no streams.
 using Stream = void*;
 
-/// A plain number, or one FP32 value in the device's memory that is read each time the kernel runs.
+/// A plain number, or FP32 values in the device's memory that are read each time the kernel runs.
 struct Scale {
   // NOLINTBEGIN(google-explicit-constructor): `.scale_a = 0.5` is the interface.
   Scale(double value = 1) : number(static_cast<float>(value)) {}
   Scale(const ConstView& stored) : tensor(stored) {}
   Scale(const View& stored) : tensor(stored) {}
   // NOLINTEND(google-explicit-constructor)
+
+  [[nodiscard]] bool is_one() const { return !tensor && number == 1; }
 
   float number = 1;
   std::optional<ConstView> tensor;
@@ -31,15 +35,40 @@ enum class Pdl {
   no_wait,       ///< the caller promises independence from the previous kernel
 };
 
+/// A matrix that source-text hooks may use by name.
+struct NamedView {
+  std::string name;
+  View view;
+};
+
+/// c = (activation(scale_a * scale_b * (a @ b) + bias) + residual) * out_scale
 struct Options {
+  /// One number; (M,1) per token; or (M, ceil(K/128)) per group.
   Scale scale_a{};
+  /// One number; (1,N) per channel; or (ceil(K/128), ceil(N/128)) per block.
   Scale scale_b{};
+  /// (1,N).
+  std::optional<ConstView> bias{};
+  /// The shape of c. It may be c itself.
+  std::optional<ConstView> residual{};
+  Activation activation = Activation::none;
+  /// One number.
+  Scale out_scale{};
   /// An upper bound on the number of pieces that K is cut into.
   std::optional<int> split_k{};
   Pdl pdl = Pdl::automatic;
   /// A promise that b and scale_b have not been written since the last synchronisation, so that their loads
   /// may start before the previous kernel ends.
   bool constant_b = false;
+  /// Lets Hopper keep an FP8 sum in its short accumulator.
+  bool fast_accum = false;
+  /// Lets FP32 inputs be rounded to TF32.
+  bool tf32 = false;
+  /// A map as source text for a GPU: an expression in `v`, `row`, `col` and the buffers.
+  std::string epilogue{};
+  /// A sink as source text: statements in the same terms, which store `v` in place of the kernel.
+  std::string sink{};
+  std::vector<NamedView> buffers{};
   /// Bypasses the planner. A config that cannot serve the problem is an error.
   std::optional<Config> config{};
   Stream stream = nullptr;

@@ -10,8 +10,9 @@
 
 namespace matmux {
 
-/// One forced problem for each kernel that the planner can pick on a device, for these types.
-std::vector<Problem> catalogue_problems(const Device& device, DType input, DType output);
+/// One forced problem for each config that can serve `like`. A kernel does not depend on M, N or K, so a
+/// problem with a long K stands for all that have its types, layouts and steps.
+std::vector<Problem> catalogue_problems(const Device& device, const Problem& like);
 
 /// Compiles the problems' kernels into a cache directory, with no GPU, and returns how many distinct kernels
 /// that is. `progress(done, total)` is called from one thread at a time. A kernel that spills registers or

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "matmux/options.hpp"
 
@@ -10,37 +11,63 @@ namespace matmux {
 
 inline constexpr std::int64_t kMaxExtent = (std::int64_t{1} << 31) - 1;
 
-/// A line is a row of a, a column of b, or a row of c.
-enum class Layout {
-  aligned,     ///< lines are contiguous, and start at multiples of 16 bytes
-  contiguous,  ///< lines are contiguous
-  strided,
-};
+/// The longest INT8 product that cannot overflow INT32.
+inline constexpr std::int64_t kMaxIntegerK = kMaxExtent / 128 / 128;
 
-struct Operand {
-  DType type = DType::e4m3;
-  Layout layout = Layout::aligned;
+/// A call's map and sink.
+struct HookForms {
+  bool has_map = false;
+  bool has_sink = false;
+  /// They are lambdas, so only the kernels that were compiled with them can run them.
+  bool are_compiled = false;
+  // Otherwise, their text.
+  std::string map{};
+  std::string sink{};
+  std::vector<std::pair<std::string, DType>> buffers{};
 
-  bool operator==(const Operand&) const = default;
+  bool operator==(const HookForms&) const = default;
 };
 
 /// All that the planner knows of a call. It holds no address, and nothing about PDL: so results do not
 /// depend on where the operands lie, or on how launches overlap.
 struct Problem {
   std::int64_t m = 0;
-  std::int64_t n = 0;
+  std::int64_t n = 0;  ///< of b
   std::int64_t k = 0;
   Operand a{};
   Operand b{};
-  Operand c{DType::bf16};
+  bool block_scaled = false;
+  bool fast_accum = false;
+  bool tf32 = false;
+  Steps steps{};
+  bool c_is_aligned = true;  ///< Layout::aligned holds of c, and of any residual
+  HookForms hooks{};
   std::optional<int> split_k{};
   std::optional<Config> config{};
 
-  /// Packed operands in aligned allocations, with b stored (N,K).
-  static Problem packed(std::int64_t m, std::int64_t n, std::int64_t k, DType input, DType output);
+  /// Packed operands in aligned allocations, with b stored (N,K) unless `b_is_k_by_n`. Of `steps`, in_fours
+  /// is worked out here.
+  static Problem packed(std::int64_t m, std::int64_t n, std::int64_t k, DType input, const Steps& steps,
+                        bool b_is_k_by_n = false);
+  static Problem packed(std::int64_t m, std::int64_t n, std::int64_t k, DType input, DType output) {
+    return packed(m, n, k, input, Steps{.out = output});
+  }
 
-  /// Checks a call's arguments as matmul() does, and describes it.
-  static Problem of(const ConstView& c, const ConstView& a, const ConstView& b, const Options& options = {});
+  /// Checks a call's arguments as matmul() does, and describes it. `lambdas` is for hooks that are not in
+  /// `options`.
+  static Problem of(const ConstView& c, const ConstView& a, const ConstView& b, const Options& options = {},
+                    const HookForms& lambdas = {});
+
+  [[nodiscard]] bool is_gated() const { return steps.activation == Activation::swiglu; }
+  [[nodiscard]] std::int64_t c_cols() const { return is_gated() ? n / 2 : n; }
+  [[nodiscard]] Mainloop mainloop() const {
+    return {a,
+            b,
+            block_scaled,
+            is_gated(),
+            fast_accum && is_fp8(a.type) && !block_scaled,
+            tf32 && a.type == DType::f32};
+  }
 
   bool operator==(const Problem&) const = default;
 };

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
@@ -33,8 +34,11 @@ struct BasicView {
     return {address(row, col), type, height, width, row_stride, col_stride};
   }
 
-  // NOLINTNEXTLINE(google-explicit-constructor): converts as a pointer does.
-  operator BasicView<const void>() const { return {data, type, rows, cols, row_stride, col_stride}; }
+  template <std::same_as<const void> Const>
+  // NOLINTNEXTLINE(google-explicit-constructor): adds const, as a pointer does
+  operator BasicView<Const>() const {
+    return {data, type, rows, cols, row_stride, col_stride};
+  }
 };
 
 using View = BasicView<void>;

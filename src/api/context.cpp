@@ -1,4 +1,4 @@
-#include "api/launchers.hpp"
+#include "api/state.hpp"
 #include "backend/cpu/backend.hpp"
 #include "backend/cuda/backend.hpp"
 #include "matmux/matmux.hpp"
@@ -44,26 +44,11 @@ std::shared_ptr<Backend> open_backend(const ContextOptions& options, const jit::
 
 }  // namespace
 
-struct Context::State {
-  explicit State(const ContextOptions& options)
-      : tuning(tuning_for(options)),
-        cache(options.cache_directory.empty() ? jit::Cache::default_directory() : options.cache_directory,
-              jit::Cache::Saving::if_possible),
-        backend(open_backend(options, cache, passed_over)) {}
-
-  /// Null where there is no work.
-  std::shared_ptr<const Launcher> launcher(const Problem& problem) {
-    if (problem.m == 0 || problem.n == 0) return nullptr;
-    return launchers.get(problem,
-                         [&] { return backend->prepare(problem, plan(problem, backend->device(), tuning)); });
-  }
-
-  TuningTable tuning;
-  jit::Cache cache;
-  std::vector<std::string> passed_over;
-  std::shared_ptr<Backend> backend;
-  Launchers launchers;
-};
+Context::State::State(const ContextOptions& options)
+    : tuning(tuning_for(options)),
+      cache(options.cache_directory.empty() ? jit::Cache::default_directory() : options.cache_directory,
+            jit::Cache::Saving::if_possible),
+      backend(open_backend(options, cache, passed_over)) {}
 
 Context::Context(const ContextOptions& options) : state_(std::make_shared<State>(options)) {}
 
@@ -74,7 +59,7 @@ const std::filesystem::path& Context::cache_directory() const { return state_->c
 const std::vector<std::string>& Context::passed_over() const { return state_->passed_over; }
 
 void Context::prepare(std::span<const Problem> problems) const {
-  parallel_for(std::ssize(problems), [&](std::int64_t index) { state_->launcher(problems[index]); });
+  parallel_for(std::ssize(problems), [&](std::int64_t index) { state_->launcher(problems[index], nullptr); });
 }
 
 Buffer Context::allocate(std::size_t bytes) const { return state_->backend->allocate(bytes); }
@@ -91,12 +76,6 @@ void Context::synchronize() const { state_->backend->synchronize(); }
 
 Replay Context::record(std::function<void(Stream)> enqueue) const {
   return state_->backend->record(std::move(enqueue));
-}
-
-void matmul(const View& c, const ConstView& a, const ConstView& b, const Context& context,
-            const Options& options) {
-  if (const auto launcher = context.state_->launcher(Problem::of(c, a, b, options)))
-    (*launcher)({c, a, b, options});
 }
 
 std::string_view version() { return MATMUX_VERSION; }

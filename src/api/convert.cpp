@@ -1,8 +1,6 @@
 #include <algorithm>
 
-#include "plan/overlap.hpp"
 #include "plan/validate.hpp"
-#include "support/fail.hpp"
 #include "support/parallel.hpp"
 
 namespace matmux {
@@ -32,17 +30,14 @@ void convert_block(const View to, const ConstView from, float factor) {
 }  // namespace
 
 void convert(const View& to, const ConstView& from, float factor) {
-  validate(to, "convert", "the destination");
-  validate(from, "convert", "the source");
-  if (to.rows != from.rows || to.cols != from.cols) {
-    fail(ErrorKind::argument, "convert: the shapes must match, but they are ({},{}) and ({},{})", to.rows,
-         to.cols, from.rows, from.cols);
-  }
+  const Argument destination{"convert", "the destination", to};
+  const Argument source{"convert", "the source", from};
+  destination.require_addressable();
+  source.require_addressable();
+  destination.require_shape(from.rows, from.cols);
+  destination.require_distinct_elements();
+  destination.require_apart_from(source);
   if (to.empty()) return;
-  if (overlaps_itself(to) || may_overlap(to, from)) {
-    fail(ErrorKind::argument, "convert: the destination at {} overlaps itself or the source at {}", to.data,
-         from.data);
-  }
 
   const auto block = with_element_type(to.type, [&](auto out) {
     return with_element_type(from.type, [](auto in) { return &convert_block<decltype(out), decltype(in)>; });

@@ -14,15 +14,17 @@ class Launchers {
  public:
   /// `make` runs outside the lock: it may compile.
   template <class Make>
-  std::shared_ptr<const Launcher> get(const Problem& problem, const Make& make) {
+  std::shared_ptr<const Launcher> get(const Problem& problem, const detail::FusedKernels* fused,
+                                      const Make& make) {
+    Key key{problem, fused};
     {
       const std::shared_lock lock(mutex_);
-      if (const auto found = known_.find(problem); found != known_.end()) return found->second;
+      if (const auto found = known_.find(key); found != known_.end()) return found->second;
     }
     auto launcher = std::make_shared<const Launcher>(make());
     const std::lock_guard lock(mutex_);
     if (known_.size() >= kCapacity) known_.clear();
-    known_.emplace(problem, launcher);
+    known_.emplace(std::move(key), launcher);
     return launcher;
   }
 
@@ -30,8 +32,11 @@ class Launchers {
   /// A server sees ever new values of M. Forgetting costs a plan each, and no compilation.
   static constexpr std::size_t kCapacity = 1 << 16;
 
+  using Key = std::pair<Problem, const detail::FusedKernels*>;
+
   struct Hash {
-    std::size_t operator()(const Problem& p) const {
+    std::size_t operator()(const Key& key) const {
+      const Problem& p = key.first;
       constexpr std::size_t odd = 0x9e3779b97f4a7c15;
       return (static_cast<std::size_t>(p.m) * odd + static_cast<std::size_t>(p.n)) * odd +
              static_cast<std::size_t>(p.k);
@@ -39,7 +44,7 @@ class Launchers {
   };
 
   std::shared_mutex mutex_;
-  std::unordered_map<Problem, std::shared_ptr<const Launcher>, Hash> known_;
+  std::unordered_map<Key, std::shared_ptr<const Launcher>, Hash> known_;
 };
 
 }  // namespace matmux

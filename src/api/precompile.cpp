@@ -11,15 +11,10 @@
 
 namespace matmux {
 
-std::vector<Problem> catalogue_problems(const Device& device, DType input, DType output) {
+std::vector<Problem> catalogue_problems(const Device& device, const Problem& like) {
   std::vector<Problem> problems;
-  // A kernel depends on the problem only through its types, and through whether c's rows are aligned.
-  for (const std::int64_t n : {4096, 4097}) {
-    Problem problem = Problem::packed(4096, n, 16384, input, output);
-    for (const Candidate& candidate : plan(problem, device).candidates) {
-      problem.config = candidate.config;
-      if (candidate.refusal.empty()) problems.push_back(problem);
-    }
+  for (const Candidate& candidate : plan(like, device, {}).candidates) {
+    if (candidate.refusal.empty()) problems.emplace_back(like).config = candidate.config;
   }
   return problems;
 }
@@ -32,8 +27,10 @@ std::size_t precompile(const Device& device, std::span<const Problem> problems,
 
   std::map<std::string, jit::Source> distinct;
   for (const Problem& problem : problems) {
-    const jit::Source source = cuda::kernel_source(problem, plan(problem, device), device);
-    distinct.try_emplace(source.entry, source);
+    const cuda::KernelSources sources = cuda::kernel_sources(problem, plan(problem, device), device);
+    for (const std::optional<jit::Source>& source : {sources.repack, sources.product, sources.reducer}) {
+      if (source) distinct.try_emplace(source->text, *source);
+    }
   }
 
   const jit::Compiler& compiler = cuda::nvrtc();

@@ -10,6 +10,8 @@ struct Source {
   std::string entry;  ///< the kernel's symbol
   std::string text;
   std::vector<std::string> flags;  ///< the target among them
+  bool has_users_text = false;
+  bool uses_dynamic_shared_memory = false;
 };
 
 struct Compiled {

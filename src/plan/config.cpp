@@ -23,12 +23,15 @@ bool read_numbers(std::string_view word, std::string_view prefix, std::initializ
                     });
 }
 
-bool read_option(std::string_view word, Tiling& tiling) {
+bool read_option(std::string_view word, Config& config) {
+  Tiling& tiling = config.tiling;
   if (word == "swap") return tiling.swap = true;
+  if (word == "repack") return config.repack = true;
   return read_numbers(word, "stages", {&tiling.stages}) ||
          read_numbers(word, "cluster", {&tiling.cluster_m, &tiling.cluster_n}) ||
          read_numbers(word, "split", {&tiling.split_k}) ||
-         read_numbers(word, "blocks", {&tiling.blocks_per_sm});
+         read_numbers(word, "blocks", {&tiling.blocks_per_sm}) ||
+         read_numbers(word, "planes", {&config.planes});
 }
 
 }  // namespace
@@ -43,6 +46,8 @@ std::string name_of(const Config& config) {
   if (t.cluster_m != 1 || t.cluster_n != 1) name += fmt::format("-cluster{}x{}", t.cluster_m, t.cluster_n);
   if (t.split_k != 1) name += fmt::format("-split{}", t.split_k);
   if (t.blocks_per_sm != 1) name += fmt::format("-blocks{}", t.blocks_per_sm);
+  if (config.planes != 0) name += fmt::format("-planes{}", config.planes);
+  if (config.repack) name += "-repack";
   return name;
 }
 
@@ -60,8 +65,9 @@ Config parse_config(std::string_view name) {
     fail(ErrorKind::argument, "config '{}': the family must be followed by a tile, as in -128x128x128", name);
   }
   for (const std::string_view word : std::span(words).subspan(2)) {
-    if (!read_option(word, t)) {
-      fail(ErrorKind::argument, "config '{}': '{}' is none of swap, stagesN, clusterMxN, splitN and blocksN",
+    if (!read_option(word, config)) {
+      fail(ErrorKind::argument,
+           "config '{}': '{}' is none of swap, stagesN, clusterMxN, splitN, blocksN, planesN and repack",
            name, word);
     }
   }

@@ -6,36 +6,50 @@
 namespace matmux {
 namespace {
 
-struct Spelling {
-  std::string_view name;
-  DType type;
-};
+template <class Enum>
+using Spelling = std::pair<std::string_view, Enum>;
 
-/// A type's first spelling is its name.
-constexpr Spelling kSpellings[] = {
+// A value's first spelling is its name.
+constexpr Spelling<DType> kTypes[] = {
     {"e4m3", DType::e4m3},        {"float8_e4m3fn", DType::e4m3},
     {"fp8", DType::e4m3},         {"e5m2", DType::e5m2},
     {"float8_e5m2", DType::e5m2}, {"bf16", DType::bf16},
     {"bfloat16", DType::bf16},    {"f16", DType::f16},
     {"float16", DType::f16},      {"fp16", DType::f16},
     {"f32", DType::f32},          {"float32", DType::f32},
-    {"fp32", DType::f32},
+    {"fp32", DType::f32},         {"i8", DType::i8},
+    {"int8", DType::i8},          {"i32", DType::i32},
+    {"int32", DType::i32},
 };
+
+constexpr Spelling<Activation> kActivations[] = {
+    {"none", Activation::none},           {"relu", Activation::relu}, {"gelu", Activation::gelu},
+    {"gelu_tanh", Activation::gelu_tanh}, {"silu", Activation::silu}, {"swiglu", Activation::swiglu},
+};
+
+template <class Enum, std::size_t kCount>
+std::string_view spell(const Spelling<Enum> (&spellings)[kCount], Enum value, std::string_view what) {
+  for (const auto& [name, known] : spellings) {
+    if (known == value) return name;
+  }
+  fail(ErrorKind::argument, "{} is no {}", static_cast<int>(value), what);
+}
+
+template <class Enum, std::size_t kCount>
+Enum parse(const Spelling<Enum> (&spellings)[kCount], std::string_view text, std::string_view what) {
+  std::string names;
+  for (const auto& [name, value] : spellings) {
+    if (equal_ignoring_case(name, text)) return value;
+    if (name == spell(spellings, value, what)) names.append(names.empty() ? "" : ", ").append(name);
+  }
+  fail(ErrorKind::argument, "unknown {0} '{1}': the {0}s are {2}", what, text, names);
+}
 
 }  // namespace
 
-std::string_view name_of(DType type) {
-  for (const Spelling& spelling : kSpellings) {
-    if (spelling.type == type) return spelling.name;
-  }
-  fail(ErrorKind::type, "{} is not a DType", static_cast<int>(type));
-}
-
-DType parse_dtype(std::string_view name) {
-  for (const Spelling& spelling : kSpellings) {
-    if (equal_ignoring_case(spelling.name, name)) return spelling.type;
-  }
-  fail(ErrorKind::type, "unknown type '{}': the types are e4m3, e5m2, bf16, f16 and f32", name);
-}
+std::string_view name_of(DType type) { return spell(kTypes, type, "type"); }
+std::string_view name_of(Activation activation) { return spell(kActivations, activation, "activation"); }
+DType parse_dtype(std::string_view name) { return parse(kTypes, name, "type"); }
+Activation parse_activation(std::string_view name) { return parse(kActivations, name, "activation"); }
 
 }  // namespace matmux

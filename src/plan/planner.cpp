@@ -1,55 +1,119 @@
 #include <algorithm>
 #include <optional>
 
-#include "plan/family.hpp"
+#include "plan/passes.hpp"
 #include "plan/validate.hpp"
 #include "support/fail.hpp"
 
 namespace matmux {
 namespace {
 
-Candidate assess(const Config& config, const Problem& problem, const Device& device) {
-  const FamilyRules& rules = rules_of(config.family);
-  if (!rules.runs_on(device)) return {config, 0, "its family is for other devices"};
-  if (problem.split_k && config.tiling.split_k > *problem.split_k) {
-    return {config, 0, "it splits K more often than split_k allows"};
-  }
-  if (const std::string_view refusal = rules.refusal(config.tiling, problem); !refusal.empty()) {
-    return {config, 0, refusal};
-  }
-  const Schedule schedule = rules.schedule(config.tiling, problem, device);
-  return {config, rules.estimate_us(config.tiling, schedule, problem, device), {}};
-}
+constexpr std::int64_t kMostRepackedBytes = std::int64_t{2} << 30;
+constexpr int kMostPlanes = 4096;
 
-std::optional<Candidate> from_table(const TuningTable& table, const Problem& problem, const Device& device) {
-  for (auto row = table.rows.rbegin(); row != table.rows.rend(); ++row) {
-    if (!row->covers(problem, device)) continue;
-    try {
-      const Candidate candidate = assess(parse_config(row->config), problem, device);
-      if (candidate.refusal.empty()) return candidate;
-    } catch (const Error&) {
-      continue;  // another release's kernel
+/// One call of plan().
+class Planner {
+ public:
+  Planner(const Problem& problem, const Device& device, std::span<const Config> fused)
+      : problem_(problem), device_(device), fused_(fused) {}
+
+  /// Lambdas reach a kernel that was not compiled with them only through the reducer.
+  [[nodiscard]] Config reaching_hooks(Config config) const {
+    if (!problem_.hooks.are_compiled || device_.platform == Platform::cpu) return config;
+    const bool is_listed =
+        std::find(fused_.begin(), fused_.end(), Config{config.family, config.tiling}) != fused_.end();
+    if (!is_listed || (has_unaligned_operand() && !config.repack)) config.planes = std::max(config.planes, 1);
+    return config;
+  }
+
+  [[nodiscard]] Candidate assess(const Config& config) const {
+    const Problem seen = kernel_problem(config, problem_);
+    if (const std::string_view why = refusal(config, seen); !why.empty()) return {config, 0, why};
+    const FamilyRules& rules = rules_of(config.family);
+    const double kernel_us = rules.estimate_us(config, rules.schedule(config, seen, device_), seen, device_);
+    return {config, kernel_us + passes_us(config, problem_, device_), {}};
+  }
+
+  /// Each config of the catalogue: as it is, on repacked operands, and with K cut into planes. The best
+  /// first.
+  [[nodiscard]] std::vector<Candidate> rank() const {
+    const bool may_repack = device_.platform != Platform::cpu && has_unaligned_operand();
+    std::vector<Candidate> candidates;
+    for (Config config : catalogue(device_)) {
+      for (int repack = 0; repack <= (may_repack ? 1 : 0); ++repack) {
+        config.repack = repack != 0;
+        if (!candidates.emplace_back(assess(reaching_hooks(config))).refusal.empty()) continue;
+        if (const std::optional<Config> deeper = with_planes(config, problem_, device_))
+          candidates.push_back(assess(*deeper));
+      }
     }
+    std::stable_sort(candidates.begin(), candidates.end(), is_better);
+    return candidates;
   }
-  return std::nullopt;
-}
 
-bool is_better(const Candidate& x, const Candidate& y) {
-  return x.refusal.empty() != y.refusal.empty() ? x.refusal.empty() : x.estimated_us < y.estimated_us;
-}
-
-Plan settle(const Candidate& choice, PlanSource source, std::vector<Candidate> candidates,
-            const Problem& problem, const Device& device) {
-  const auto is_choice = [&](const Candidate& other) { return other.config == choice.config; };
-  if (std::none_of(candidates.begin(), candidates.end(), is_choice)) {
-    candidates.insert(std::upper_bound(candidates.begin(), candidates.end(), choice, is_better), choice);
+  /// Rows are measured without block scales, which change the main loop, and on kernels that lambdas may
+  /// lack.
+  [[nodiscard]] std::optional<Candidate> from_table(const TuningTable& table) const {
+    if (problem_.block_scaled) return std::nullopt;
+    for (auto row = table.rows.rbegin(); row != table.rows.rend(); ++row) {
+      if (!row->covers(problem_, device_)) continue;
+      try {
+        const Candidate candidate = assess(parse_config(row->config));
+        if (candidate.refusal.empty() && reaching_hooks(candidate.config) == candidate.config)
+          return candidate;
+      } catch (const Error&) {
+        continue;  // another release's kernel
+      }
+    }
+    return std::nullopt;
   }
-  return {.config = choice.config,
-          .schedule = rules_of(choice.config.family).schedule(choice.config.tiling, problem, device),
-          .source = source,
-          .estimated_us = choice.estimated_us,
-          .candidates = std::move(candidates)};
-}
+
+  [[nodiscard]] Plan settle(const Candidate& choice, PlanSource source,
+                            std::vector<Candidate> candidates) const {
+    const auto is_choice = [&](const Candidate& other) { return other.config == choice.config; };
+    if (std::none_of(candidates.begin(), candidates.end(), is_choice)) {
+      candidates.insert(std::upper_bound(candidates.begin(), candidates.end(), choice, is_better), choice);
+    }
+    const Problem seen = kernel_problem(choice.config, problem_);
+    return {.config = choice.config,
+            .kernel_problem = seen,
+            .schedule = rules_of(choice.config.family).schedule(choice.config, seen, device_),
+            .scratch = scratch_for(choice.config, problem_),
+            .source = source,
+            .estimated_us = choice.estimated_us,
+            .candidates = std::move(candidates)};
+  }
+
+ private:
+  [[nodiscard]] bool has_unaligned_operand() const {
+    return problem_.a.layout != Layout::aligned || problem_.b.layout != Layout::aligned;
+  }
+
+  static bool is_better(const Candidate& x, const Candidate& y) {
+    return x.refusal.empty() != y.refusal.empty() ? x.refusal.empty() : x.estimated_us < y.estimated_us;
+  }
+
+  [[nodiscard]] std::string_view refusal(const Config& config, const Problem& seen) const {
+    const FamilyRules& rules = rules_of(config.family);
+    if (!rules.runs_on(device_)) return "its family is for other devices";
+    if (const std::string_view why = rules.refusal(config.tiling, seen); !why.empty()) return why;
+    if (config.planes < 0 || config.planes > (rules.strip != nullptr ? kMostPlanes : 1))
+      return "the family cannot fill so many planes";
+    if (problem_.split_k && config.splits() > *problem_.split_k)
+      return "it splits K more often than split_k allows";
+    if (config.splits() > 1 &&
+        split_count(ceil_div(seen.k, rules.strip(config.tiling, seen)), config.splits()) != config.splits()) {
+      return "a split of K would be empty";
+    }
+    if (config.repack && device_.platform == Platform::cpu) return "the CPU reads any layout as it is";
+    const Scratch scratch = scratch_for(config, problem_);
+    return scratch.a_bytes + scratch.b_bytes > kMostRepackedBytes ? "repacking would take over 2 GiB" : "";
+  }
+
+  const Problem& problem_;
+  const Device& device_;
+  std::span<const Config> fused_;
+};
 
 }  // namespace
 
@@ -86,32 +150,34 @@ std::vector<Config> catalogue(const Device& device) {
   return configs;
 }
 
-Plan plan(const Problem& problem, const Device& device, const TuningTable& table) {
+Plan plan(const Problem& problem, const Device& device, const TuningTable& table,
+          std::span<const Config> fused) {
   validate(problem, "plan");
   if (device.units < 1)
     fail(ErrorKind::argument, "plan: a device needs units, but '{}' has {}", device.name, device.units);
+  if (device.platform == Platform::cpu && !(problem.hooks.map.empty() && problem.hooks.sink.empty())) {
+    fail(ErrorKind::argument,
+         "plan: hooks in source text need a GPU, but the device is the CPU; there, pass lambdas");
+  }
+  const Planner planner(problem, device, fused);
 
   if (problem.config) {
-    const Candidate forced = assess(*problem.config, problem, device);
+    const Candidate forced = planner.assess(planner.reaching_hooks(*problem.config));
     if (!forced.refusal.empty()) {
       fail(ErrorKind::argument, "plan: config {} cannot serve {} on {}: {}", name_of(forced.config),
            describe(problem), device.name, forced.refusal);
     }
-    return settle(forced, PlanSource::forced, {}, problem, device);
+    return planner.settle(forced, PlanSource::forced, {});
   }
 
-  std::vector<Candidate> candidates;
-  for (const Config& config : catalogue(device)) candidates.push_back(assess(config, problem, device));
-  std::stable_sort(candidates.begin(), candidates.end(), is_better);
+  std::vector<Candidate> candidates = planner.rank();
   if (candidates.empty() || !candidates.front().refusal.empty()) {
     fail(ErrorKind::device,
          "plan: this release has no kernel for {}; a Context on such a machine uses the CPU", device.name);
   }
-
-  const std::optional<Candidate> tuned = from_table(table, problem, device);
+  const std::optional<Candidate> tuned = planner.from_table(table);
   const Candidate choice = tuned.value_or(candidates.front());
-  return settle(choice, tuned ? PlanSource::table : PlanSource::heuristic, std::move(candidates), problem,
-                device);
+  return planner.settle(choice, tuned ? PlanSource::table : PlanSource::heuristic, std::move(candidates));
 }
 
 }  // namespace matmux

@@ -1,8 +1,9 @@
 #include "matmux/problem.hpp"
 
-#include <cmath>
+#include <algorithm>
+#include <cctype>
 
-#include "plan/overlap.hpp"
+#include "matmux/device/common/hooks.hpp"
 #include "plan/validate.hpp"
 #include "support/fail.hpp"
 
@@ -10,134 +11,184 @@ namespace matmux {
 namespace {
 
 constexpr std::int64_t kLineAlignment = 16;
-constexpr std::int64_t kLargestAlignedPitch = std::int64_t{1} << 39;  // TMA takes strides below 2^40
-constexpr double kLargestSpan = 0x1p60;
+constexpr std::initializer_list<DType> kWideFloats = {DType::bf16, DType::f16, DType::f32};
 
-/// `lines` has its lines as rows. A stride along an extent of 1 means nothing.
+/// `lines` has its lines as rows.
 Layout layout_of(const ConstView& lines) {
-  if (lines.empty()) return Layout::aligned;
-  if (lines.cols > 1 && lines.col_stride != 1) return Layout::strided;
-  if (reinterpret_cast<std::uintptr_t>(lines.data) % kLineAlignment != 0) return Layout::contiguous;
-  if (lines.rows == 1) return Layout::aligned;
-  const std::int64_t pitch = lines.row_stride * size_of(lines.type);
-  const bool regular =
-      lines.row_stride >= lines.cols && pitch % kLineAlignment == 0 && pitch <= kLargestAlignedPitch;
-  return regular ? Layout::aligned : Layout::contiguous;
+  if (has_rows_aligned_to(lines, kLineAlignment)) return Layout::aligned;
+  if (lines.cols == 1 || lines.col_stride == 1) return Layout::contiguous;
+  return has_rows_aligned_to(lines.transposed(), kLineAlignment) ? Layout::transposed : Layout::strided;
 }
 
-void refuse_overlap(const ConstView& c, const ConstView& input, std::string_view name) {
-  if (!c.empty() && !input.empty() && may_overlap(c, input)) {
-    fail(ErrorKind::argument,
-         "matmul: c must not overlap {0}, but c is ({1},{2}) at {3} and {0} is ({4},{5}) at {6}", name,
-         c.rows, c.cols, c.data, input.rows, input.cols, input.data);
-  }
+/// Notes how the kernels may access c, or a residual.
+void note_alignment(Problem& problem, const ConstView& view) {
+  problem.c_is_aligned &= has_rows_aligned_to(view, kLineAlignment);
+  problem.steps.in_fours &=
+      view.cols % 4 == 0 && has_rows_aligned_to(view, std::int64_t{4} * size_of(view.type));
 }
 
-void validate(const Scale& scale, const ConstView& c, std::string_view name) {
-  if (!scale.tensor) return;
-  const ConstView& stored = *scale.tensor;
-  if (stored.rows != 1 || stored.cols != 1) {
-    fail(ErrorKind::argument, "matmul: {} must be one number, but its shape is ({},{})", name, stored.rows,
-         stored.cols);
-  }
-  if (stored.type != DType::f32) {
-    fail(ErrorKind::type, "matmul: {} must be f32, but it is {}", name, name_of(stored.type));
-  }
-  validate(stored, "matmul", name);
-  refuse_overlap(c, stored, name);
+bool is_same(const ConstView& x, const ConstView& y) {
+  return x.data == y.data && x.type == y.type && (x.rows == 1 || x.row_stride == y.row_stride) &&
+         (x.cols == 1 || x.col_stride == y.col_stride);
 }
 
-}  // namespace
-
-void validate(const ConstView& view, std::string_view operation, std::string_view name) {
-  if (std::min(view.rows, view.cols) < 0 || std::max(view.rows, view.cols) > kMaxExtent) {
-    fail(ErrorKind::argument, "{}: extents must be from 0 to {}, but {} is ({},{})", operation, kMaxExtent,
-         name, view.rows, view.cols);
-  }
-  if (view.empty()) return;
-  if (view.data == nullptr) {
-    fail(ErrorKind::argument, "{}: {} is ({},{}), but its data pointer is null", operation, name, view.rows,
-         view.cols);
-  }
-  if (reinterpret_cast<std::uintptr_t>(view.data) % size_of(view.type) != 0) {
-    fail(ErrorKind::argument, "{}: {} must be aligned to its {}-byte elements, but it is at {}", operation,
-         name, size_of(view.type), view.data);
-  }
-  const auto reach = [](std::int64_t extent, std::int64_t stride) {
-    return double(extent - 1) * std::abs(double(stride));
-  };
-  if ((reach(view.rows, view.row_stride) + reach(view.cols, view.col_stride)) * double(size_of(view.type)) >
-      kLargestSpan) {
-    fail(ErrorKind::argument, "{}: {} must span less than 2^60 bytes, but it is ({},{}) with strides ({},{})",
-         operation, name, view.rows, view.cols, view.row_stride, view.col_stride);
-  }
-}
-
-void validate(const Problem& p, std::string_view operation) {
-  if (std::min({p.m, p.n, p.k}) < 0 || std::max({p.m, p.n, p.k}) > kMaxExtent) {
-    fail(ErrorKind::argument, "{}: extents must be from 0 to {}, but (M,N,K) is ({},{},{})", operation,
-         kMaxExtent, p.m, p.n, p.k);
-  }
-  if (p.a.type != p.b.type && !(is_fp8(p.a.type) && is_fp8(p.b.type))) {
-    fail(ErrorKind::type, "{}: a and b must have one type, or both be FP8, but a is {} and b is {}",
-         operation, name_of(p.a.type), name_of(p.b.type));
-  }
-  if (is_fp8(p.c.type)) {
-    fail(ErrorKind::type, "{}: c must be bf16, f16 or f32, but it is {}", operation, name_of(p.c.type));
-  }
-  if (p.split_k && *p.split_k < 1) {
-    fail(ErrorKind::argument, "{}: split_k must be at least 1, but it is {}", operation, *p.split_k);
-  }
-}
-
-Problem Problem::packed(std::int64_t m, std::int64_t n, std::int64_t k, DType input, DType output) {
-  Problem problem{.m = m, .n = n, .k = k, .a = {input}, .b = {input}, .c = {output}};
-  validate(problem, "plan");
-  problem.a.layout = layout_of({nullptr, input, m, k});
-  problem.b.layout = layout_of({nullptr, input, n, k});
-  problem.c.layout = layout_of({nullptr, output, m, n});
-  return problem;
-}
-
-Problem Problem::of(const ConstView& c, const ConstView& a, const ConstView& b, const Options& options) {
-  validate(a, "matmul", "a");
-  validate(b, "matmul", "b");
-  validate(c, "matmul", "c");
+void check_shapes(const ConstView& c, const ConstView& a, const ConstView& b, bool is_gated) {
   if (a.cols != b.rows) {
     fail(ErrorKind::argument, "matmul: a's columns must match b's rows, but a is ({},{}) and b is ({},{}){}",
          a.rows, a.cols, b.rows, b.cols,
          a.cols == b.cols ? "; a weight stored (N,K) is passed as b.transposed()" : "");
   }
-  if (c.rows != a.rows || c.cols != b.cols) {
+  const std::int64_t cols = is_gated ? b.cols / 2 : b.cols;
+  if (c.rows != a.rows || c.cols != cols) {
     fail(ErrorKind::argument,
-         "matmul: c must be ({},{}), as a is ({},{}) and b is ({},{}), but it is ({},{})", a.rows, b.cols,
-         a.rows, a.cols, b.rows, b.cols, c.rows, c.cols);
+         "matmul: c must be ({},{}), as a is ({},{}) and b is ({},{}){}, but it is ({},{})", a.rows, cols,
+         a.rows, a.cols, b.rows, b.cols, is_gated ? " under swiglu" : "", c.rows, c.cols);
   }
-  if (!c.empty() && overlaps_itself(c)) {
-    fail(ErrorKind::argument,
-         "matmul: c's elements must not share memory, but it is ({},{}) with strides ({},{})", c.rows, c.cols,
-         c.row_stride, c.col_stride);
-  }
-  refuse_overlap(c, a, "a");
-  refuse_overlap(c, b, "b");
-  validate(options.scale_a, c, "scale_a");
-  validate(options.scale_b, c, "scale_b");
+}
 
-  const Problem problem{.m = a.rows,
-                        .n = b.cols,
-                        .k = a.cols,
-                        .a = {a.type, layout_of(a)},
-                        .b = {b.type, layout_of(b.transposed())},
-                        .c = {c.type, layout_of(c)},
-                        .split_k = options.split_k,
-                        .config = options.config};
+/// A name goes into kernel source, so it must be no more than a name.
+void check_name(const std::string& name, const HookForms& so_far) {
+  const auto is_letter = [](unsigned char letter) {
+    return letter < 128 && (std::isalnum(letter) != 0 || letter == '_');
+  };
+  const bool is_taken = name == "v" || name == "row" || name == "col" ||
+                        std::any_of(so_far.buffers.begin(), so_far.buffers.end(),
+                                    [&](const auto& other) { return other.first == name; });
+  if (name.empty() || !std::all_of(name.begin(), name.end(), is_letter) || std::isdigit(name.front()) != 0 ||
+      is_taken) {
+    fail(ErrorKind::argument,
+         "matmul: a buffer's name must be an identifier of its own, and not v, row or col, but it is '{}'",
+         name);
+  }
+}
+
+HookForms hooks_of(const Options& options, const HookForms& lambdas) {
+  const bool has_text = !options.epilogue.empty() || !options.sink.empty();
+  if (has_text && lambdas.are_compiled)
+    fail(ErrorKind::argument, "matmul: hooks must be all lambdas or all text, but both were given");
+  if (!has_text && !options.buffers.empty()) {
+    fail(ErrorKind::argument, "matmul: buffers are for an epilogue or a sink in text, but there is neither");
+  }
+  if (!has_text) return lambdas;
+  if (options.buffers.size() > kMostBuffers) {
+    fail(ErrorKind::argument, "matmul: hooks take at most {} buffers, but there are {}", kMostBuffers,
+         options.buffers.size());
+  }
+  HookForms hooks{.has_map = !options.epilogue.empty(),
+                  .has_sink = !options.sink.empty(),
+                  .map = options.epilogue,
+                  .sink = options.sink};
+  for (const NamedView& buffer : options.buffers) {
+    check_name(buffer.name, hooks);
+    hooks.buffers.emplace_back(buffer.name, buffer.view.type);
+  }
+  return hooks;
+}
+
+void note_steps(Problem& problem, const ConstView& c, const ConstView& a, const ConstView& b,
+                const Options& options) {
+  const auto require_f32 = [](const Scale& scale, std::string_view name) {
+    if (scale.tensor) Argument{"matmul", name, *scale.tensor}.require_type({DType::f32});
+  };
+  require_f32(options.scale_a, "scale_a");
+  require_f32(options.scale_b, "scale_b");
+  require_f32(options.out_scale, "out_scale");
+  if (options.out_scale.tensor)
+    Argument{"matmul", "out_scale", *options.out_scale.tensor}.require_shape(1, 1);
+  const ScaleForm of_a = form_of_scale_a(options.scale_a, a);
+  const ScaleForm of_b = form_of_scale_b(options.scale_b, b);
+
+  Steps& steps = problem.steps;
+  problem.block_scaled = of_a == ScaleForm::block || of_b == ScaleForm::block;
+  steps.token_scale = of_a == ScaleForm::line;
+  steps.channel_scale = of_b == ScaleForm::line;
+  // An i32 c refuses any step, which a scale for the whole tensor would otherwise not count as.
+  steps.has_out_scale = !options.out_scale.is_one() ||
+                        (c.type == DType::i32 && !(options.scale_a.is_one() && options.scale_b.is_one()));
+  if (options.bias) {
+    const Argument bias{"matmul", "bias", *options.bias};
+    bias.require_shape(1, b.cols);
+    bias.require_type(kWideFloats);
+    steps.has_bias = true;
+    steps.bias = options.bias->type;
+  }
+  if (options.residual) {
+    const Argument residual{"matmul", "residual", *options.residual};
+    residual.require_shape(c.rows, c.cols);
+    residual.require_type(kWideFloats);
+    steps.has_residual = true;
+    steps.residual = options.residual->type;
+    note_alignment(problem, *options.residual);
+  }
+}
+
+}  // namespace
+
+Problem Problem::packed(std::int64_t m, std::int64_t n, std::int64_t k, DType input, const Steps& steps,
+                        bool b_is_k_by_n) {
+  Problem problem{.m = m, .n = n, .k = k, .a = {input}, .b = {input}, .steps = steps};
+  validate(problem, "plan");
+  problem.a.layout = layout_of({nullptr, input, m, k});
+  problem.b.layout =
+      layout_of(b_is_k_by_n ? ConstView{nullptr, input, k, n}.transposed() : ConstView{nullptr, input, n, k});
+  problem.steps.in_fours = true;
+  note_alignment(problem, {nullptr, steps.out, m, problem.c_cols()});
+  if (steps.has_residual) note_alignment(problem, {nullptr, steps.residual, m, problem.c_cols()});
+  return problem;
+}
+
+Problem Problem::of(const ConstView& c, const ConstView& a, const ConstView& b, const Options& options,
+                    const HookForms& lambdas) {
+  Problem problem{.m = a.rows,
+                  .n = b.cols,
+                  .k = a.cols,
+                  .fast_accum = options.fast_accum,
+                  .tf32 = options.tf32,
+                  .steps = {.out = c.type, .activation = options.activation},
+                  .hooks = hooks_of(options, lambdas),
+                  .split_k = options.split_k,
+                  .config = options.config};
+  // With a sink, c only gives the shape.
+  const Argument output{"matmul", "c", problem.hooks.has_sink ? ConstView{} : c};
+  output.require_addressable();
+  output.require_distinct_elements();
+  const auto check_input = [&](std::string_view name, const ConstView& view) {
+    const Argument input{"matmul", name, view};
+    input.require_addressable();
+    if (!options.residual || &view != &*options.residual || !is_same(view, c))
+      output.require_apart_from(input);
+  };
+  check_input("a", a);
+  check_input("b", b);
+  for_each_view(options, check_input);
+  check_shapes(c, a, b, problem.is_gated());
+
+  problem.a = {a.type, layout_of(a)};
+  problem.b = {b.type, layout_of(b.transposed())};
+  note_alignment(problem, problem.hooks.has_sink ? ConstView{nullptr, DType::f32, c.rows, c.cols} : c);
+  note_steps(problem, c, a, b, options);
   validate(problem, "matmul");
   return problem;
 }
 
 std::string describe(const Problem& p) {
-  return fmt::format("(M,N,K) = ({},{},{}), {} x {} -> {}", p.m, p.n, p.k, name_of(p.a.type),
-                     name_of(p.b.type), name_of(p.c.type));
+  std::string text = fmt::format("(M,N,K) = ({},{},{}), {} x {} -> {}", p.m, p.n, p.k, name_of(p.a.type),
+                                 name_of(p.b.type), name_of(p.steps.out));
+  const std::pair<bool, std::string_view> features[] = {
+      {p.block_scaled, "block scales"},
+      {p.steps.token_scale, "token scales"},
+      {p.steps.channel_scale, "channel scales"},
+      {p.steps.has_bias, "bias"},
+      {p.steps.activation != Activation::none, name_of(p.steps.activation)},
+      {p.steps.has_residual, "residual"},
+      {p.mainloop().fast_accum, "fast_accum"},
+      {p.mainloop().tf32, "tf32"},
+      {p.hooks.has_map, "map"},
+      {p.hooks.has_sink, "sink"}};
+  for (const auto& [is_present, name] : features) {
+    if (is_present) text.append(", ").append(name);
+  }
+  return text;
 }
 
 }  // namespace matmux

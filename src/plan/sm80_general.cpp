@@ -6,32 +6,75 @@
 namespace matmux {
 namespace {
 
-constexpr Tiling kWide{.m = 64, .n = 64, .k = 32};
-constexpr Tiling kNarrow{.m = 16, .n = 16, .k = 128};
+constexpr Tiling kTilings[] = {{.m = 128, .n = 128, .k = 128},
+                               {.m = 128, .n = 128, .k = 64},
+                               {.m = 64, .n = 64, .k = 64},
+                               {.m = 16, .n = 64, .k = 128}};
 
-std::int64_t tiles(const Tiling& t, const Problem& p) { return ceil_div(p.m, t.m) * ceil_div(p.n, t.n); }
+std::int64_t strip(const Tiling& t, const Problem& p) { return sm80::GeneralGeometry{t}.depth(p.a.type); }
 
-std::string_view refusal(const Tiling& t, const Problem& /*problem*/) {
-  return t == kWide || t == kNarrow ? "" : "the family's tiles are 64x64x32 and 16x16x128, with no options";
+std::int64_t tiles(const Config& config, const Problem& p) {
+  return ceil_div(p.m, config.tiling.m) * ceil_div(p.n, config.tiling.n) * std::max(config.planes, 1);
 }
 
-Schedule schedule(const Tiling& t, const Problem& p, const Device& /*device*/) {
-  return {.blocks = std::min(tiles(t, p), kMaxExtent), .threads = sm80::kGeneralThreads, .box_n = t.n};
+std::string_view refusal(const Tiling& t, const Problem& p) {
+  if (std::find(std::begin(kTilings), std::end(kTilings), t) == std::end(kTilings)) {
+    return "the family's tiles are 128x128x128, 128x128x64, 64x64x64 and 16x64x128, with no options";
+  }
+  if (t.m == 128 && t.k == 128 && (p.a.layout != Layout::aligned || p.b.layout != Layout::aligned)) {
+    return "so deep a step of unaligned operands does not fit in registers";
+  }
+  if (t.m == 128 && p.block_scaled) return "the scaled sums do not fit in registers";
+  return {};
 }
 
-/// Rough: it has only to rank the two tiles, and to lose to any tensor-core kernel.
-double estimate_us(const Tiling& t, const Schedule& /*schedule*/, const Problem& p, const Device& device) {
-  constexpr double launch_us = 10;
-  const double step_us = t == kWide ? 1.5 : 1.3;
-  return launch_us + double(ceil_div(tiles(t, p), device.units)) * double(ceil_div(p.k, t.k) + 1) * step_us;
+Schedule schedule(const Config& config, const Problem& p, const Device& /*device*/) {
+  return {.blocks = std::min(tiles(config, p), kMaxExtent),
+          .threads = sm80::kThreads,
+          .shared_bytes = sm80::GeneralGeometry{config.tiling}.shared_bytes(),
+          .box_n = config.tiling.n,
+          .split_depth = split_depth(config, strip(config.tiling, p), p)};
+}
+
+/// A step takes the longer of its arithmetic and its loads, and no less than the latency that a block cannot
+/// hide.
+double estimate_us(const Config& config, const Schedule& schedule, const Problem& p, const Device& device) {
+  constexpr double launch_us = 6;
+  constexpr double barrier_us = 0.15;
+  constexpr double latency_us = 0.7;
+  const Tiling& t = config.tiling;
+  const auto depth = double(strip(t, p));
+  const double products_per_us = p.a.type == DType::f32 && !p.tf32
+                                     ? 150e3
+                                     : 1000e3 * 2 / size_of(sm80::GeneralGeometry::shared_type(p.a.type));
+  const auto load_us = [&](const Operand& operand, int lines) {
+    const double elements_per_us = operand.layout == Layout::aligned   ? 60e3 / size_of(operand.type)
+                                   : operand.layout == Layout::strided ? 8e3
+                                                                       : 12e3;
+    return lines * depth / elements_per_us;
+  };
+  const double work_us =
+      barrier_us + std::max(t.m * t.n * depth / products_per_us, load_us(p.a, t.m) + load_us(p.b, t.n));
+  const auto waves = double(ceil_div(tiles(config, p), device.units));
+  const double sharers = std::min(waves, t.m == 128 ? 1.0 : 3.0);
+  return launch_us +
+         waves * (double(schedule.split_depth) / depth + 3) * std::max(work_us, latency_us / sharers);
 }
 
 }  // namespace
 
 FamilyRules sm80_general_rules() {
   const auto runs_on = [](const Device& d) { return d.platform == Platform::cuda && d.architecture >= 80; };
-  return {Family::sm80_general, "sm80_general", "sm80",   runs_on,
-          {kWide, kNarrow},     refusal,        schedule, estimate_us};
+  return {Family::sm80_general,
+          "sm80_general",
+          "sm80",
+          runs_on,
+          {std::begin(kTilings), std::end(kTilings)},
+          refusal,
+          3,
+          strip,
+          schedule,
+          estimate_us};
 }
 
 }  // namespace matmux

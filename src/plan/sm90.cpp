@@ -26,7 +26,6 @@ constexpr double kMemoryEfficiency = 0.95;
 constexpr double kLaunchUs = 0.8;
 constexpr double kMulticastUs = 0.35;
 constexpr double kCrowding = 1.8;  ///< where clusters fit only by sharing SMs
-constexpr double kTypicalGbPerS = 3000;
 
 /// The largest of several limits, and somewhat more where others come close to it.
 double soft_max(std::initializer_list<double> limits, double sharpness) {
@@ -35,45 +34,71 @@ double soft_max(std::initializer_list<double> limits, double sharpness) {
   return std::pow(sum, 1 / sharpness);
 }
 
-}  // namespace
-
 std::string_view operand_refusal(const Problem& p) {
   constexpr std::int64_t largest_extent = kMaxExtent - 4096;      // so that a tile's far corner fits an int
   constexpr std::int64_t largest_output = std::int64_t{1} << 36;  // so that the count of blocks does
-  if (p.a.type != DType::e4m3 || p.b.type != DType::e4m3) return "a and b must be e4m3";
+  if (p.a.type == DType::f32 && !p.tf32) return "wgmma has no exact FP32";
   if (p.m == 0 || p.n == 0 || p.k == 0) return "the product is empty";
-  if (p.a.layout == Layout::strided) return "a must be contiguous along K";
-  if (p.b.layout == Layout::strided) return "b must be contiguous along K, which is to say stored (N,K)";
-  if (p.a.layout != Layout::aligned || p.b.layout != Layout::aligned) {
-    return "TMA needs a's and b's addresses and strides to be multiples of 16 bytes";
+  for (const Operand& operand : {p.a, p.b}) {
+    if (operand.layout == Layout::transposed && size_of(operand.type) != 2)
+      return "wgmma transposes only 16-bit operands";
+    if (operand.layout == Layout::contiguous || operand.layout == Layout::strided) {
+      return "TMA needs a contiguous axis, and addresses and strides that are multiples of 16 bytes";
+    }
   }
+  if (p.is_gated() && p.b.layout == Layout::transposed && p.c_cols() % 8 != 0)
+    return "the second half of b is not aligned for TMA";
+  if (p.is_gated() && p.block_scaled && p.c_cols() % kScaleBlock != 0)
+    return "the second half of b starts inside a block of scales";
   if (std::max({p.m, p.n, p.k}) > largest_extent || p.m * p.n > largest_output) {
     return "the problem is too large for 32-bit tile coordinates";
   }
   return {};
 }
 
-std::string_view tile_refusal(const Tiling& t) {
+std::string_view shape_refusal(const Tiling& t, DType input) {
   const int rows = t.swap ? t.n : t.m;
   const int cols = t.swap ? t.m : t.n;
   if (rows < kSlabRows || rows > 4 * kSlabRows || rows % kSlabRows != 0) {
     return "the tile's M (its N when swapped) must be 64, 128, 192 or 256";
   }
-  if (cols < 8 || cols > 208 || cols % 8 != 0)
-    return "the tile's N (its M when swapped) must be a multiple of 8 up to 208";
-  if (t.k != kBlockK && t.k != 2 * kBlockK && t.k != 4 * kBlockK)
-    return "the tile's K must be 128, 256 or 512";
+  if (cols < 8 || (cols > 208 && cols != 256) || cols % 8 != 0) {
+    return "the tile's N (its M when swapped) must be 256, or a multiple of 8 up to 208";
+  }
+  if (input == DType::i8 && cols > 32 && cols % 16 != 0)
+    return "an integer wgmma wider than 32 is a multiple of 16";
+  if (t.k != kBlockBytes && t.k != 2 * kBlockBytes && t.k != 4 * kBlockBytes)
+    return "the tile's K must be 128, 256 or 512 bytes";
   if (std::min({t.cluster_m, t.cluster_n, t.split_k}) < 1 ||
       1.0 * t.cluster_m * t.cluster_n * t.split_k > kLargestCluster) {
     return "a cluster, with its splits of K, holds from 1 to 8 blocks";
   }
-  if (t.m % (t.cluster_n * kSwizzleRows) != 0 || t.n % (t.cluster_m * kSwizzleRows) != 0) {
-    return "a multicast slice must be a multiple of 8 rows";
+  return t.blocks_per_sm == 1 || t.blocks_per_sm == 2 ? "" : "an SM takes one or two blocks";
+}
+
+}  // namespace
+
+std::string_view common_refusal(const Tiling& t, const Problem& p) {
+  if (const std::string_view why = operand_refusal(p); !why.empty()) return why;
+  if (const std::string_view why = shape_refusal(t, p.a.type); !why.empty()) return why;
+  const Geometry g(t, p.mainloop());
+  const auto box_unit = [](const Operand& operand) {
+    return operand.layout == Layout::transposed ? kChunkLines : kSwizzleRows;
+  };
+  if (t.m % (t.cluster_n * box_unit(p.a)) != 0 || t.n % (t.cluster_m * g.halves * box_unit(p.b)) != 0) {
+    return "each box that TMA loads must be a multiple of 8 lines, or of 64 for a transposed operand";
   }
-  if (t.blocks_per_sm != 1 && t.blocks_per_sm != 2) return "an SM takes one or two blocks";
-  const Geometry g(t);
-  if (g.registers_needed() > g.consumer_registers()) return "the accumulators do not fit in registers";
-  return {};
+  return g.registers_needed() > g.consumer_registers() ? "the accumulators do not fit in registers" : "";
+}
+
+Store store_for(const Problem& p) {
+  const Steps& steps = p.steps;
+  if (p.hooks.are_compiled && !steps.are_linear()) return Store::rows;
+  if (p.hooks.has_sink) return steps.in_fours && !steps.has_residual ? Store::staged : Store::rows;
+  // TMA writes whole units of 16 bytes.
+  if (size_of(steps.out) != 2 || !p.c_is_aligned || p.c_cols() % 8 != 0) return Store::rows;
+  if (!steps.has_residual) return Store::staged;
+  return steps.residual == steps.out ? Store::staged_residual : Store::rows;
 }
 
 int clusters_per_wave(const Geometry& g, const Device& device) {
@@ -81,13 +106,14 @@ int clusters_per_wave(const Geometry& g, const Device& device) {
                                      : std::max(device.units / g.cluster_size(), 1);
 }
 
-double estimate_us(const Geometry& g, const Schedule& schedule, double tail_us, const Problem& p,
+double estimate_us(const Config& config, const Schedule& schedule, double tail_us, const Problem& p,
                    const Device& device) {
-  const Tiling& t = g.tiling;
-  const std::int64_t cluster_tiles =
-      ceil_div(p.m, t.m * t.cluster_m) * ceil_div(p.n, schedule.box_n * t.cluster_n);
+  const Tiling& t = config.tiling;
+  const Geometry g(t, p.mainloop());
+  const std::int64_t cluster_tiles = ceil_div(p.m, t.m * t.cluster_m) *
+                                     ceil_div(p.n, schedule.box_n * t.cluster_n) * std::max(config.planes, 1);
   const std::int64_t waves = ceil_div(cluster_tiles, clusters_per_wave(g, device));
-  const std::int64_t steps = ceil_div(k_steps(t, p), t.split_k);
+  const std::int64_t steps = schedule.split_depth / step_depth(t, p);
   const bool is_crowded =
       t.blocks_per_sm > 1 && g.cluster_size() > 2 && cluster_tiles > clusters_on_own_sms(g, device);
   // Blocks that share an SM hide each other's latencies.
@@ -99,7 +125,11 @@ double estimate_us(const Geometry& g, const Schedule& schedule, double tail_us, 
   const double stage_bytes = (a_rows + schedule.box_n) * t.k;
   const double slab_clocks = g.k_blocks * std::max(2.0 * g.cols, 64.0 + g.cols);
   const double tensor_us = g.consumers * g.slabs * slab_clocks / kTensorClocksPerUs;
-  const double consumer_us = g.slabs * (slab_clocks + kWaitClocks) / kTensorClocksPerUs / sharers;
+  // Where a tile has many scales, promotion forms their products before it can use them.
+  const double scale_clocks =
+      !p.block_scaled ? 0 : g.k_blocks * (t.swap ? 1.5 * g.cols : 20 + 6.0 * g.cols / g.scale_granule());
+  const double consumer_us =
+      g.slabs * (slab_clocks + scale_clocks + kWaitClocks) / kTensorClocksPerUs / sharers;
   const double refill_us = steps > schedule.stages ? kRoundTripUs / schedule.stages / sharers : 0;
   const double step_us = soft_max({tensor_us, consumer_us, stage_bytes / kSmBytesPerUs, refill_us}, 6) *
                          (is_crowded ? kCrowding : 1);
@@ -109,10 +139,9 @@ double estimate_us(const Geometry& g, const Schedule& schedule, double tail_us, 
   const double last_tail_us = tail_us / sharers;
   const double chip_us =
       double(waves) * (double(steps) * step_us + last_tail_us) - last_tail_us + l2_bytes / kL2BytesPerUs;
-  const double memory_bytes = double(p.m + p.n) * double(p.k) + double(p.m * p.n * size_of(p.c.type));
-  const double memory_us =
-      memory_bytes /
-      ((device.memory_gb_per_s > 0 ? device.memory_gb_per_s : kTypicalGbPerS) * 1e3 * kMemoryEfficiency);
+  const double memory_bytes =
+      double(p.m + p.n) * double(p.k) * size_of(p.a.type) + double(p.m * p.c_cols() * size_of(p.steps.out));
+  const double memory_us = memory_bytes / (memory_bytes_per_us(device) * kMemoryEfficiency);
 
   const double start_us = kLaunchUs + (g.multicast_size() > 1 ? kMulticastUs : 0);
   return start_us + soft_max({chip_us, memory_us}, 3) + last_tail_us;

@@ -10,24 +10,25 @@ inline bool runs_on(const Device& device) {
   return device.platform == Platform::cuda && device.architecture == 90;
 }
 
-inline std::int64_t k_steps(const Tiling& t, const Problem& p) { return ceil_div(p.k, t.k); }
+/// The elements of K in a stage.
+inline std::int64_t step_depth(const Tiling& t, const Problem& p) { return t.k / size_of(p.a.type); }
 
-/// What rules out both families, whatever the tiling.
-std::string_view operand_refusal(const Problem& p);
+/// What rules a tiling out in both families. A Geometry may be made from one that passes.
+std::string_view common_refusal(const Tiling& t, const Problem& p);
 
-/// What rules out a tiling in both families. A Geometry may be made from one that passes.
-std::string_view tile_refusal(const Tiling& t);
+/// How the persistent family writes a problem's c.
+Store store_for(const Problem& p);
 
 /// How many clusters make a wave.
 int clusters_per_wave(const Geometry& g, const Device& device);
 
 /// The cost model. `tail_us` is what a block spends on a tile after its last wgmma.
-double estimate_us(const Geometry& g, const Schedule& schedule, double tail_us, const Problem& p,
+double estimate_us(const Config& config, const Schedule& schedule, double tail_us, const Problem& p,
                    const Device& device);
 
-/// The elements of c in a tile, in thousands.
+/// The sums in a tile, in thousands.
 inline double tile_kilo_elements(const Tiling& t, const Schedule& schedule, const Problem& p) {
-  return double(lesser<std::int64_t>(t.m, p.m)) * schedule.box_n / 1e3;
+  return double(t.swap || t.split_k == 1 ? lesser<std::int64_t>(t.m, p.m) : t.m) * schedule.box_n / 1e3;
 }
 
 }  // namespace matmux::sm90

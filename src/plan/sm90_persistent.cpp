@@ -7,7 +7,7 @@ using namespace sm90;
 
 /// The deepest useful pipeline that leaves room to stage half of a tile's output.
 int stages_for(const Tiling& t) {
-  const Geometry g(t);
+  const Geometry g(t, {});
   return lesser((g.data_budget() - t.m * t.n) / g.stage_bytes(g.rows), 10);
 }
 
@@ -34,15 +34,22 @@ std::vector<Tiling> make_catalogue() {
   add({.m = 192, .n = 128, .k = 128, .cluster_n = 2});
   add({.m = 128, .n = 192, .k = 128});
   add({.m = 256, .n = 128, .k = 128});
+  // These fit only where sums need no promotion.
+  add({.m = 128, .n = 256, .k = 128, .cluster_m = 2});
+  add({.m = 128, .n = 256, .k = 128});
   return tilings;
 }
 
 std::string_view refusal(const Tiling& t, const Problem& p) {
-  if (const std::string_view refusal = operand_refusal(p); !refusal.empty()) return refusal;
-  if (const std::string_view refusal = tile_refusal(t); !refusal.empty()) return refusal;
+  if (const std::string_view why = common_refusal(t, p); !why.empty()) return why;
   if (t.split_k != 1 || t.blocks_per_sm != 1) return "the family takes neither split nor blocks";
-  if (t.stages < 2 || t.stages > kMaxStages) return "the pipeline needs from 2 to 32 stages";
-  if (PersistentGeometry(t).spare_cols() < 8) return "the stages do not fit in shared memory";
+  if (t.swap && p.is_gated()) return "swapped, a gate and its up would be in different warps";
+  if (p.hooks.has_sink && store_for(p) == Store::staged && !t.swap && t.n % (p.is_gated() ? 32 : 16) != 0) {
+    return "a sink takes its neighbours along N from blocks of 16 columns";
+  }
+  if (t.stages < 2 || t.stages > kMaxStages) return "the pipeline needs from 2 to 30 stages";
+  if (PersistentGeometry(t, p.mainloop(), store_for(p)).stages < 2)
+    return "two stages do not fit in shared memory";
   return {};
 }
 
@@ -50,33 +57,42 @@ std::string_view refusal(const Tiling& t, const Problem& p) {
 int band_height(const Tiling& t, const Problem& p) {
   constexpr std::int64_t resident_bytes = 16 << 20;
   constexpr std::int64_t fewest_rows = 2048;
-  const std::int64_t bands = ceil_div(p.m, greater(fewest_rows, resident_bytes / p.k));
+  const std::int64_t bands = ceil_div(p.m, greater(fewest_rows, resident_bytes / (p.k * size_of(p.a.type))));
   return static_cast<int>(ceil_div(ceil_div(p.m, t.m * t.cluster_m), bands));
 }
 
-Schedule schedule(const Tiling& t, const Problem& p, const Device& device) {
-  const PersistentGeometry g(t);
+Schedule schedule(const Config& config, const Problem& p, const Device& device) {
+  const Tiling& t = config.tiling;
+  const PersistentGeometry g(t, p.mainloop(), store_for(p));
   const std::int64_t cluster_tiles = ceil_div(p.m, t.m * t.cluster_m) * ceil_div(p.n, t.n * t.cluster_n);
   return {.blocks = lesser<std::int64_t>(cluster_tiles, clusters_per_wave(g, device)) * g.cluster_size(),
           .threads = g.threads(),
           .shared_bytes = g.data_bytes() + kBarrierBytes,
           .box_n = t.n,
-          .stages = t.stages,
+          .stages = g.stages,
           .band_height = band_height(t, p),
-          // TMA writes whole units of 16 bytes.
-          .stages_output = size_of(p.c.type) == 2 && p.c.layout == Layout::aligned && p.n % 8 == 0};
+          .split_depth = split_depth(config, step_depth(t, p), p),
+          .store = g.store};
 }
 
-double estimate(const Tiling& t, const Schedule& s, const Problem& p, const Device& device) {
-  const double us_a_thousand = s.stages_output ? 0.035 : 0.3;
-  return estimate_us(Geometry(t), s, 0.7 + us_a_thousand * tile_kilo_elements(t, s, p), p, device);
+double estimate(const Config& config, const Schedule& s, const Problem& p, const Device& device) {
+  const double us_a_thousand = s.store != Store::rows ? 0.035 : p.steps.in_fours ? 0.12 : 0.25;
+  return estimate_us(config, s, 0.7 + us_a_thousand * tile_kilo_elements(config.tiling, s, p), p, device);
 }
 
 }  // namespace
 
 FamilyRules sm90_persistent_rules() {
-  return {Family::sm90_persistent, "sm90_persistent", "sm90",   runs_on,
-          make_catalogue(),        refusal,           schedule, estimate};
+  return {Family::sm90_persistent,
+          "sm90_persistent",
+          "sm90",
+          runs_on,
+          make_catalogue(),
+          refusal,
+          1,
+          nullptr,
+          schedule,
+          estimate};
 }
 
 }  // namespace matmux

@@ -18,7 +18,7 @@ std::vector<Tiling> make_catalogue() {
   }
   add({.m = 32, .n = 64, .k = 256, .swap = true, .blocks_per_sm = 2}, {8});
   add({.m = 64, .n = 64, .k = 256, .swap = true}, {1, 2, 3, 4, 8});
-  add({.m = 64, .n = 128, .k = 256, .swap = true}, {1, 4});
+  add({.m = 64, .n = 128, .k = 256, .swap = true}, {1});
   add({.m = 64, .n = 128, .k = 256, .swap = true, .cluster_n = 2}, {1});
   add({.m = 64, .n = 128, .k = 128, .swap = true, .blocks_per_sm = 2}, {1, 2, 4});
   // Beyond decode, the family serves products that have too few tiles to fill the chip.
@@ -35,14 +35,11 @@ std::vector<Tiling> make_catalogue() {
 }
 
 std::string_view refusal(const Tiling& t, const Problem& p) {
-  if (const std::string_view refusal = operand_refusal(p); !refusal.empty()) return refusal;
-  if (const std::string_view refusal = tile_refusal(t); !refusal.empty()) return refusal;
+  if (const std::string_view why = common_refusal(t, p); !why.empty()) return why;
   if (t.stages != 0) return "the family sizes its own pipeline, and takes no stages";
-  const SkinnyGeometry g(t);
+  const SkinnyGeometry g(t, p.mainloop());
   if (g.data_bytes(t.n, 2) > g.data_budget()) return "two stages do not fit in shared memory";
-  const std::int64_t steps = k_steps(t, p);
-  if (ceil_div(steps, ceil_div(steps, t.split_k)) != t.split_k) return "a split of K would be empty";
-  if (1.0 * double(ceil_div(p.m, t.m) + t.cluster_m) * double(ceil_div(p.n, t.n) + t.cluster_n) * t.split_k >
+  if (double(ceil_div(p.m, t.m) + t.cluster_m) * double(ceil_div(p.n, t.n) + t.cluster_n) * t.split_k >
       0x1p30) {
     return "the grid would have too many blocks";
   }
@@ -50,33 +47,38 @@ std::string_view refusal(const Tiling& t, const Problem& p) {
 }
 
 /// Takes the fewest waves that the tile allows, then narrows the box until those waves are full.
-Schedule schedule(const Tiling& t, const Problem& p, const Device& device) {
-  const SkinnyGeometry g(t);
+Schedule schedule(const Config& config, const Problem& p, const Device& device) {
+  const Tiling& t = config.tiling;
+  const SkinnyGeometry g(t, p.mainloop());
   const std::int64_t clusters = clusters_per_wave(g, device);
-  const std::int64_t tiles_m = ceil_div(p.m, t.m * t.cluster_m);
-  const std::int64_t waves = ceil_div(tiles_m * ceil_div(p.n, t.n * t.cluster_n), clusters);
-  const std::int64_t even_share = ceil_div(p.n, waves * clusters / tiles_m * t.cluster_n);
-  const int box = t.swap ? static_cast<int>(round_up(even_share, kSwizzleRows * t.cluster_m)) : t.n;
-  const auto stages =
-      static_cast<int>(lesser<std::int64_t>(g.most_stages(box), ceil_div(k_steps(t, p), t.split_k)));
-  return {.blocks = tiles_m * ceil_div(p.n, box * t.cluster_n) * g.cluster_size(),
+  const std::int64_t strips_of_c = ceil_div(p.m, t.m * t.cluster_m) * greater(config.planes, 1);
+  const std::int64_t waves = ceil_div(strips_of_c * ceil_div(p.n, t.n * t.cluster_n), clusters);
+  const std::int64_t even_share = ceil_div(p.n, waves * clusters / strips_of_c * t.cluster_n);
+  const bool is_flexible = t.swap && p.b.layout == Layout::aligned;
+  const int box =
+      is_flexible ? static_cast<int>(round_up(even_share, kSwizzleRows * t.cluster_m * g.halves)) : t.n;
+  const std::int64_t depth = split_depth(config, step_depth(t, p), p);
+  const auto stages = static_cast<int>(lesser<std::int64_t>(g.most_stages(box), depth / step_depth(t, p)));
+  return {.blocks = strips_of_c * ceil_div(p.n, box * t.cluster_n) * g.cluster_size(),
           .threads = g.threads(),
           .shared_bytes = g.data_bytes(box, stages) + kBarrierBytes,
           .box_n = box,
-          .stages = stages};
+          .stages = stages,
+          .split_depth = depth};
 }
 
-double estimate(const Tiling& t, const Schedule& s, const Problem& p, const Device& device) {
-  const double sums = tile_kilo_elements(t, s, p);
-  const double store_us = 0.97 + 0.17 * sums;
-  const double reduce_us = t.split_k > 1 ? 0.9 + 0.05 * sums : 0;
-  return estimate_us(Geometry(t), s, store_us + reduce_us, p, device);
+double estimate(const Config& config, const Schedule& s, const Problem& p, const Device& device) {
+  const double sums = tile_kilo_elements(config.tiling, s, p);
+  const double store_us = 0.97 + (p.steps.in_fours ? 0.17 : 0.3) * sums;
+  const double reduce_us = config.tiling.split_k > 1 ? 0.9 + 0.05 * sums : 0;
+  return estimate_us(config, s, store_us + reduce_us, p, device);
 }
 
 }  // namespace
 
 FamilyRules sm90_skinny_rules() {
-  return {Family::sm90_skinny, "sm90_skinny", "sm90", runs_on, make_catalogue(), refusal, schedule, estimate};
+  return {Family::sm90_skinny, "sm90_skinny", "sm90",  runs_on, make_catalogue(), refusal, 1,
+          step_depth,          schedule,      estimate};
 }
 
 }  // namespace matmux

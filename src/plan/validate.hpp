@@ -1,14 +1,49 @@
+// Checks that name the operation, the rule and the values.
 #pragma once
 
+#include <initializer_list>
 #include <string_view>
 
 #include "matmux/problem.hpp"
 
 namespace matmux {
 
-/// Checks what holds of any view: its extents, its pointer, and that its offsets can be computed.
-void validate(const ConstView& view, std::string_view operation, std::string_view name);
+/// A view, and what to call it.
+struct Argument {
+  std::string_view operation;
+  std::string_view name;
+  ConstView view;
+
+  /// What holds of any view: its extents, its pointer, and that its offsets can be computed.
+  void require_addressable() const;
+  void require_shape(std::int64_t rows, std::int64_t cols) const;
+  void require_type(std::initializer_list<DType> allowed) const;
+
+  // For outputs.
+  void require_distinct_elements() const;
+  void require_apart_from(const Argument& other) const;
+};
 
 void validate(const Problem& problem, std::string_view operation);
+
+/// Whether rows are contiguous, do not overlap, and start at multiples of `bytes`.
+bool has_rows_aligned_to(const ConstView& view, std::int64_t bytes);
+
+/// Calls `visit(name, view)` on each matrix in the options.
+template <class Visit>
+void for_each_view(const Options& options, const Visit& visit) {
+  if (options.scale_a.tensor) visit("scale_a", *options.scale_a.tensor);
+  if (options.scale_b.tensor) visit("scale_b", *options.scale_b.tensor);
+  if (options.out_scale.tensor) visit("out_scale", *options.out_scale.tensor);
+  if (options.bias) visit("bias", *options.bias);
+  if (options.residual) visit("residual", *options.residual);
+  for (const NamedView& buffer : options.buffers) visit(buffer.name, buffer.view);
+}
+
+enum class ScaleForm { tensor, line, block };
+
+/// A line is a token of a, or a channel of b. Where two forms have one shape they mean the same.
+ScaleForm form_of_scale_a(const Scale& scale, const ConstView& a);
+ScaleForm form_of_scale_b(const Scale& scale, const ConstView& b);
 
 }  // namespace matmux

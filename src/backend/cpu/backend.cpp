@@ -6,40 +6,17 @@
 #include <new>
 #include <thread>
 
+#include "backend/cpu/kernels.hpp"
 #include "backend/cpu/tile.hpp"
 #include "support/fail.hpp"
-#include "support/parallel.hpp"
 
 namespace matmux::cpu {
 namespace {
 
 constexpr std::align_val_t kAlignment{256};  // as on a GPU, so that the same offsets give the same plans
-constexpr double kProductsWorthThreads = 1 << 18;
 
-void multiply(const Tiling& tiling, const Call& call) {
-  if (call.options.stream != nullptr) {
-    fail(ErrorKind::argument, "matmul: the CPU takes no stream, but stream is {}", call.options.stream);
-  }
-  const Epilogue epilogue(epilogue_params(call.options));
-  const ConstView b_lines = call.b.transposed();
-  const std::int64_t m = call.c.rows;
-  const std::int64_t n = call.c.cols;
-  const std::int64_t k = call.a.cols;
-  const std::int64_t tiles_m = ceil_div(m, tiling.m);
-  const auto run_tile = [&](std::int64_t tile) {
-    const std::int64_t row = tile % tiles_m * tiling.m;
-    const std::int64_t col = tile / tiles_m * tiling.n;
-    const std::int64_t rows = std::min<std::int64_t>(tiling.m, m - row);
-    const std::int64_t cols = std::min<std::int64_t>(tiling.n, n - col);
-    // With K = 0 the inputs may be null, and have no blocks to point into.
-    const auto lines = [&](const ConstView& v, std::int64_t first, std::int64_t count) {
-      return k == 0 ? v : v.block(first, 0, count, k);
-    };
-    multiply_tile(call.c.block(row, col, rows, cols), lines(call.a, row, rows), lines(b_lines, col, cols),
-                  tiling.k, epilogue);
-  };
-  parallel_for(tiles_m * ceil_div(n, tiling.n), run_tile,
-               double(m) * double(n) * double(k + 16) > kProductsWorthThreads);
+void refuse_stream(Stream stream) {
+  if (stream != nullptr) fail(ErrorKind::argument, "the CPU takes no stream, but stream is {}", stream);
 }
 
 class CpuBackend final : public Backend {
@@ -47,8 +24,16 @@ class CpuBackend final : public Backend {
   [[nodiscard]] const Device& device() const override { return device_; }
   [[nodiscard]] std::string compiler() const override { return instruction_set(); }
 
-  Launcher prepare(const Problem& /*problem*/, const Plan& plan) override {
-    return [tiling = plan.config.tiling](const Call& call) { multiply(tiling, call); };
+  Launcher prepare(const Problem& problem, const Plan& plan, const detail::FusedKernels* /*fused*/) override {
+    return [problem, config = plan.config, schedule = plan.schedule](const Call& call) {
+      refuse_stream(call.options.stream);
+      multiply(problem, config, schedule, call);
+    };
+  }
+
+  void quantize(const QuantizeCall& call) override {
+    refuse_stream(call.options.stream);
+    cpu::quantize(call.form, call.params());
   }
 
   Buffer allocate(std::size_t bytes) override {

@@ -5,10 +5,11 @@
 #include "backend/cpu/tile.hpp"
 
 #include <fmt/format.h>
-#include <hwy/aligned_allocator.h>
 
 #include <algorithm>
-#include <new>
+#include <type_traits>
+
+#include "backend/cpu/thread_scratch.hpp"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backend/cpu/tile.cpp"
@@ -64,6 +65,11 @@ HWY_INLINE auto load_widened(const E4m3* from) {
   return hn::Mul(from_half_bits(hn::Or(number, carry)), hn::Set(Floats(), 256));
 }
 
+HWY_INLINE auto load_widened(const Int8* from) {
+  return hn::ConvertTo(Floats(), hn::PromoteTo(hn::RebindToSigned<Floats>(),
+                                               hn::LoadU(hn::Rebind<std::int8_t, Floats>(), from)));
+}
+
 /// Lines of FP32, each padded with zeros to whole vectors.
 struct Panel {
   float* data;
@@ -75,7 +81,7 @@ struct Panel {
 template <class In>
 void widen_as(const ConstView& lines, const Panel& to) {
   constexpr bool has_vector_load =
-      kHasHalfConversion || std::is_same_v<In, float> || std::is_same_v<In, Bf16>;
+      kHasHalfConversion || std::is_same_v<In, float> || std::is_same_v<In, Bf16> || std::is_same_v<In, Int8>;
   const auto* from = static_cast<const In*>(lines.data);
   const int64_t vectorised = has_vector_load && lines.col_stride == 1 ? lines.cols / lanes() * lanes() : 0;
   for (int64_t line = 0; line < lines.rows; ++line) {
@@ -96,14 +102,29 @@ void widen_as(const ConstView& lines, const Panel& to) {
   }
 }
 
-void widen(const ConstView& lines, const Panel& to) {
+/// Lines [first, first + count) of an operand, over `run` of K from `k` on, with any block scales applied.
+void widen(const Lines& operand, int64_t first, int64_t count, int64_t k, int64_t run, const Panel& to) {
   using Widen = void (*)(const ConstView&, const Panel&);
-  with_element_type(lines.type, [](auto zero) -> Widen { return &widen_as<decltype(zero)>; })(lines, to);
+  const Widen as_its_type = with_element_type(operand.values.type, [](auto zero) -> Widen {
+    // Validation keeps INT32 from being an input.
+    return &widen_as<std::conditional_t<std::is_same_v<decltype(zero), int>, float, decltype(zero)>>;
+  });
+  as_its_type(operand.values.block(first, k, count, run), to);
+  if (operand.scales.data == nullptr) return;
+  for (int64_t line = 0; line < count; ++line) {
+    const int64_t scale_row = (operand.first_line + first + line) / operand.lines_a_scale;
+    for (int64_t start = 0; start < run; start += kScaleBlock) {
+      const float scale =
+          *operand.scales.at<const float>(scale_row, (operand.first_k + k + start) / kScaleBlock);
+      float* values = to.line(line) + start;
+      for (int64_t i = 0; i < std::min<int64_t>(kScaleBlock, run - start); ++i) values[i] *= scale;
+    }
+  }
 }
 
 /// Adds the dot products of kHeight lines of a with kCols lines of b to `sums`.
-template <int kHeight>
-void add_dots(const Panel a, const Panel b, int64_t depth, const Panel sums) {
+template <int kHeight, class Sum>
+void add_dots(const Panel a, const Panel b, int64_t depth, Sum* sums, int64_t pitch) {
   const Floats d;
   hn::Vec<Floats> dots[kHeight * kCols];
   for (auto& dot : dots) dot = hn::Zero(d);
@@ -119,61 +140,51 @@ void add_dots(const Panel a, const Panel b, int64_t depth, const Panel sums) {
   }
 #pragma GCC unroll 12
   for (int i = 0; i < kHeight * kCols; ++i)
-    sums.line(i / kCols)[i % kCols] += hn::GetLane(hn::SumOfLanes(d, dots[i]));
+    sums[i / kCols * pitch + i % kCols] += static_cast<Sum>(hn::GetLane(hn::SumOfLanes(d, dots[i])));
 }
 
-float* thread_scratch(int64_t floats) {
-  thread_local hwy::AlignedFreeUniquePtr<float[]> scratch;
-  thread_local int64_t capacity = 0;
-  if (floats > capacity) {
-    capacity = 0;
-    scratch = hwy::AllocateAligned<float>(static_cast<std::size_t>(floats));
-    if (!scratch) throw std::bad_alloc();
-    capacity = floats;
-  }
-  return scratch.get();
-}
+template <class Sum>
+void sum_tile_as(const View& tile, const Lines& a, const Lines& b, int64_t depth) {
+  constexpr decltype(&add_dots<1, Sum>) kByHeight[kRows] = {add_dots<1, Sum>, add_dots<2, Sum>,
+                                                            add_dots<3, Sum>, add_dots<4, Sum>};
+  const int64_t length = a.values.cols;
+  const int64_t width = round_up(tile.cols, kCols);
+  // An odd number of cache lines keeps the lines of a panel out of each other's cache sets.
+  const int64_t pitch = round_up(std::min(depth, length), 128) + std::max<int64_t>(lanes(), 16);
+  thread_local ThreadScratch<float> panels;
+  thread_local ThreadScratch<Sum> padded_sums;
+  const Panel a_panel{panels.at_least((kRows + width) * pitch), pitch};
+  const Panel b_panel{a_panel.line(kRows), pitch};
+  Sum* sums = padded_sums.at_least(tile.rows * width);
+  std::fill(sums, sums + tile.rows * width, Sum{});
+  std::fill(b_panel.line(tile.cols), b_panel.line(width), 0.0F);
 
-template <class Out>
-void store_as(const View& c, const Panel& sums, const Epilogue epilogue) {
-  for (int64_t row = 0; row < c.rows; ++row) {
-    Out* to = static_cast<Out*>(c.address(row, 0));
-    const float* from = sums.line(row);
-    for (int64_t col = 0; col < c.cols; ++col) to[col * c.col_stride] = from_float<Out>(epilogue(from[col]));
+  // With few rows each line of b is used once, straight after it is widened, so it need not leave L1.
+  const bool reuses_b = tile.rows > kRows;
+  for (int64_t k = 0; k < length; k += depth) {
+    const int64_t run = std::min(depth, length - k);
+    if (reuses_b) widen(b, 0, tile.cols, k, run, b_panel);
+    for (int64_t row = 0; row < tile.rows; row += kRows) {
+      const int64_t height = std::min<int64_t>(kRows, tile.rows - row);
+      widen(a, row, height, k, run, a_panel);
+      for (int64_t col = 0; col < tile.cols; col += kCols) {
+        const Panel b_group{b_panel.line(reuses_b ? col : 0), pitch};
+        if (!reuses_b) widen(b, col, std::min<int64_t>(kCols, tile.cols - col), k, run, b_group);
+        kByHeight[height - 1](a_panel, b_group, run, sums + row * width + col, width);
+      }
+    }
   }
+  for (int64_t row = 0; row < tile.rows; ++row)
+    std::copy_n(sums + row * width, tile.cols, static_cast<Sum*>(tile.address(row, 0)));
 }
 
 }  // namespace
 
-void multiply_tile(const View& c, const ConstView& a, const ConstView& b_lines, int depth,
-                   const Epilogue& epilogue) {
-  constexpr decltype(&add_dots<1>) kByHeight[kRows] = {add_dots<1>, add_dots<2>, add_dots<3>, add_dots<4>};
-  const int64_t width = round_up(c.cols, kCols);
-  // An odd number of cache lines keeps the lines of a panel out of each other's cache sets.
-  const int64_t pitch = round_up(std::min<int64_t>(depth, a.cols), 128) + std::max<int64_t>(lanes(), 16);
-  const Panel a_panel{thread_scratch((kRows + width) * pitch + c.rows * width), pitch};
-  const Panel b_panel{a_panel.line(kRows), pitch};
-  const Panel sums{b_panel.line(width), width};
-  std::fill(b_panel.line(c.cols), sums.line(c.rows), 0.0F);
-
-  // With few rows each line of b is used once, straight after it is widened, so it need not leave L1.
-  const bool reuses_b = c.rows > kRows;
-  for (int64_t k = 0; k < a.cols; k += depth) {
-    const int64_t run = std::min<int64_t>(depth, a.cols - k);
-    if (reuses_b) widen(b_lines.block(0, k, c.cols, run), b_panel);
-    for (int64_t row = 0; row < c.rows; row += kRows) {
-      const int64_t height = std::min<int64_t>(kRows, c.rows - row);
-      widen(a.block(row, k, height, run), a_panel);
-      for (int64_t col = 0; col < c.cols; col += kCols) {
-        const Panel b_group{b_panel.line(reuses_b ? col : 0), pitch};
-        if (!reuses_b) widen(b_lines.block(col, k, std::min<int64_t>(kCols, c.cols - col), run), b_group);
-        kByHeight[height - 1](a_panel, b_group, run, {sums.line(row) + col, width});
-      }
-    }
-  }
-
-  using Store = void (*)(const View&, const Panel&, Epilogue);
-  with_element_type(c.type, [](auto zero) -> Store { return &store_as<decltype(zero)>; })(c, sums, epilogue);
+void sum_tile(const View& tile, const Lines& a, const Lines& b, int depth) {
+  // FP32 holds a sum of so many INT8 products exactly.
+  constexpr int exact_depth = (1 << 24) / (128 * 128);
+  if (tile.type == DType::i32) return sum_tile_as<int>(tile, a, b, std::min(depth, exact_depth));
+  sum_tile_as<float>(tile, a, b, depth);
 }
 
 const char* target_name() { return hwy::TargetName(HWY_TARGET); }
@@ -184,12 +195,11 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace matmux::cpu {
 
-HWY_EXPORT(multiply_tile);
+HWY_EXPORT(sum_tile);
 HWY_EXPORT(target_name);
 
-void multiply_tile(const View& c, const ConstView& a, const ConstView& b_lines, int depth,
-                   const Epilogue& epilogue) {
-  HWY_DYNAMIC_DISPATCH(multiply_tile)(c, a, b_lines, depth, epilogue);
+void sum_tile(const View& tile, const Lines& a, const Lines& b, int depth) {
+  HWY_DYNAMIC_DISPATCH(sum_tile)(tile, a, b, depth);
 }
 
 std::string instruction_set() {

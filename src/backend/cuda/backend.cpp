@@ -1,15 +1,14 @@
 #include "backend/cuda/backend.hpp"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
-#include <map>
 #include <mutex>
 
 #include "backend/cuda/graph.hpp"
 #include "backend/cuda/launch.hpp"
 #include "backend/cuda/nvrtc.hpp"
 #include "backend/cuda/source.hpp"
-#include "matmux/device/sm90/geometry.hpp"
 
 namespace matmux::cuda {
 namespace {
@@ -32,11 +31,7 @@ CUdevice choose_gpu(std::optional<int> ordinal) {
 }
 
 Device probe(CUdevice gpu) {
-  const auto attribute = [&](CUdevice_attribute which) {
-    int value = 0;
-    check(driver().cuDeviceGetAttribute(&value, which, gpu), "query the GPU");
-    return value;
-  };
+  const auto attribute = [&](CUdevice_attribute which) { return attribute_of(gpu, which); };
   std::array<char, 256> name{};
   check(driver().cuDeviceGetName(name.data(), name.size(), gpu), "query the GPU");
   const double transfers_per_ns = 2e-6 * attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE);
@@ -60,77 +55,6 @@ int driver_version() {
   return version;
 }
 
-/// Lets this thread load a kernel without spoiling a graph capture that is under way.
-class RelaxedCapture {
- public:
-  RelaxedCapture() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
-  RelaxedCapture(const RelaxedCapture&) = delete;
-  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
-  ~RelaxedCapture() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
-
- private:
-  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
-};
-
-/// A GPU's primary context and loaded kernels. They last until the process ends, since a caller's graph, or
-/// work in a stream, may outlive every Context.
-class Gpu {
- public:
-  static Gpu& get(CUdevice handle) {
-    static std::mutex mutex;
-    static auto& gpus = *new std::map<CUdevice, Gpu>;
-    const std::lock_guard lock(mutex);
-    return gpus.try_emplace(handle, handle).first->second;
-  }
-
-  explicit Gpu(CUdevice handle) {
-    check(driver().cuDevicePrimaryCtxRetain(&context_, handle), "open the GPU");
-  }
-
-  [[nodiscard]] CUcontext context() const { return context_; }
-
-  /// Threads that want one kernel share one compilation, and others are not held up by it.
-  CUfunction kernel(const jit::Source& source, const std::function<std::string()>& compile,
-                    int shared_bytes) {
-    Slot& slot = [&]() -> Slot& {
-      const std::lock_guard lock(mutex_);
-      return kernels_[source.entry];
-    }();
-    const std::lock_guard lock(slot.mutex);
-    if (slot.function == nullptr) slot.function = load(compile(), source.entry, shared_bytes);
-    return slot.function;
-  }
-
- private:
-  struct Slot {
-    std::mutex mutex;
-    CUfunction function = nullptr;
-  };
-
-  [[nodiscard]] CUfunction load(const std::string& binary, const std::string& entry, int shared_bytes) const {
-    const CurrentContext current(context_);
-    const RelaxedCapture relaxed;
-    CUmodule module = nullptr;
-    CUfunction function = nullptr;
-    check(driver().cuModuleLoadData(&module, binary.data()), "load " + entry);
-    check(driver().cuModuleGetFunction(&function, module, entry.c_str()), "find " + entry);
-    if (shared_bytes > 0) {
-      check(driver().cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                                        shared_bytes),
-            "grant shared memory");
-      // Kernels overlap on an SM only if they divide it between L1 and shared memory in the same way.
-      check(driver().cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
-                                        CU_SHAREDMEM_CARVEOUT_MAX_SHARED),
-            "grant shared memory");
-    }
-    return function;
-  }
-
-  CUcontext context_ = nullptr;
-  std::mutex mutex_;
-  std::map<std::string, Slot> kernels_;
-};
-
 class CudaBackend final : public Backend {
  public:
   CudaBackend(CUdevice handle, jit::Cache cache)
@@ -142,18 +66,30 @@ class CudaBackend final : public Backend {
   [[nodiscard]] const Device& device() const override { return device_; }
   [[nodiscard]] std::string compiler() const override { return compiler_.identity(); }
 
-  Launcher prepare(const Problem& problem, const Plan& plan) override {
-    const jit::Source source = kernel_source(problem, plan, device_);
-    const int most_shared =
-        plan.schedule.shared_bytes > 0 ? sm90::kSharedPerSm - sm90::kSharedReservedPerBlock : 0;
-    CUfunction function = gpu_.kernel(
-        source, [&] { return cache_.get(source, compiler_).binary; }, most_shared);
-    return [context = gpu_.context(),
-            prepared = Prepared{function, problem, plan.config, plan.schedule}](const Call& call) {
-      const CurrentContext current(context);
-      launch(prepared, call);
-    };
+  Launcher prepare(const Problem& problem, const Plan& plan, const detail::FusedKernels* fused) override {
+    Prepared prepared{.gpu = gpu_, .problem = problem, .plan = plan};
+    prepared.plan.candidates = {};
+    const CurrentContext current(gpu_.context());
+    const KernelSources sources = kernel_sources(problem, plan, device_);
+    if (sources.repack) prepared.repack = kernel(*sources.repack);
+    prepared.product = sources.product ? kernel(*sources.product) : fused_product(*fused, plan);
+    if (plan.config.planes > 0)
+      prepared.reducer = sources.reducer ? kernel(*sources.reducer) : fused_reducer(*fused, problem);
+    return [prepared = std::move(prepared)](const Call& call) { launch(prepared, call); };
   }
+
+  bool can_run(const detail::FusedKernels& fused, const detail::FusedKernel& kernel) override {
+    const CurrentContext current(gpu_.context());
+    const RelaxedCapture relaxed;
+    auto* function = static_cast<CUfunction>(fused.resolve(kernel.symbol));
+    int threads = 0;
+    return function != nullptr &&
+           driver().cuFuncGetAttribute(&threads, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, function) ==
+               CUDA_SUCCESS &&
+           threads > 1;
+  }
+
+  void quantize(const QuantizeCall& call) override { launch(quantizer(call.form), call); }
 
   Buffer allocate(std::size_t bytes) override {
     const CurrentContext current(gpu_.context());
@@ -183,6 +119,50 @@ class CudaBackend final : public Backend {
   }
 
  private:
+  CUfunction kernel(const jit::Source& source) {
+    return gpu_.kernel(source, [&] { return cache_.get(source, compiler_).binary; });
+  }
+
+  CUfunction resolve(const detail::FusedKernels& fused, const void* symbol) {
+    const RelaxedCapture relaxed;
+    auto* function = static_cast<CUfunction>(fused.resolve(symbol));
+    if (function == nullptr) {
+      fail(ErrorKind::device, "matmul: the file with the lambdas was not compiled for {} (sm_{})",
+           device_.name, device_.architecture);
+    }
+    gpu_.grant_shared_memory(function);
+    return function;
+  }
+
+  CUfunction fused_product(const detail::FusedKernels& fused, const Plan& plan) {
+    const auto found =
+        std::find_if(fused.products.begin(), fused.products.end(), [&](const detail::FusedKernel& kernel) {
+          return kernel.config.family == plan.config.family && kernel.config.tiling == plan.config.tiling &&
+                 kernel.takes(plan.kernel_problem);
+        });
+    return resolve(fused, found->symbol);
+  }
+
+  CUfunction fused_reducer(const detail::FusedKernels& fused, const Problem& problem) {
+    return resolve(fused, problem.mainloop().sums_integers() ? fused.integer_reducer : fused.float_reducer);
+  }
+
+  Quantizer quantizer(const Quantization& form) {
+    {
+      const std::lock_guard lock(mutex_);
+      for (const auto& [known, functions] : quantizers_) {
+        if (known == form) return functions;
+      }
+    }
+    Quantizer made{.gpu = &gpu_, .units = device_.units};
+    for (const jit::Source& source : quantize_sources(form, device_))
+      made.passes[made.count++] = kernel(source);
+    const std::lock_guard lock(mutex_);
+    return quantizers_.emplace_back(form, made).second;
+  }
+
+  std::mutex mutex_;
+  std::vector<std::pair<Quantization, Quantizer>> quantizers_;
   Device device_;
   const jit::Compiler& compiler_;
   jit::Cache cache_;

@@ -25,12 +25,17 @@ struct Driver {
   MATMUX_IMPORT(cuCtxSynchronize);
   MATMUX_IMPORT(cuModuleLoadData);
   MATMUX_IMPORT(cuModuleGetFunction);
+  MATMUX_IMPORT(cuFuncGetAttribute);
   MATMUX_IMPORT(cuFuncSetAttribute);
   MATMUX_IMPORT(cuTensorMapEncodeTiled);
   MATMUX_IMPORT(cuLaunchKernelEx);
   MATMUX_IMPORT(cuPointerGetAttributes);
   MATMUX_IMPORT(cuMemAlloc);
   MATMUX_IMPORT(cuMemFree);
+  MATMUX_IMPORT(cuMemPoolCreate);
+  MATMUX_IMPORT(cuMemPoolSetAttribute);
+  MATMUX_IMPORT(cuMemAllocFromPoolAsync);
+  MATMUX_IMPORT(cuMemFreeAsync);
   MATMUX_IMPORT(cuMemcpy);
   MATMUX_IMPORT(cuStreamCreate);
   MATMUX_IMPORT(cuStreamDestroy);

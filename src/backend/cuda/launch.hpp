@@ -1,19 +1,32 @@
+// Turns calls into kernels' parameters, and enqueues them.
 #pragma once
 
-#include "backend/backend.hpp"
-#include "backend/cuda/driver.hpp"
+#include <array>
+
+#include "backend/call.hpp"
+#include "backend/cuda/gpu.hpp"
 
 namespace matmux::cuda {
 
-/// A loaded kernel, with all that its launches have in common.
+/// A plan's loaded kernels. A pass that it does not have is null.
 struct Prepared {
-  CUfunction function;
+  Gpu& gpu;
   Problem problem;
-  Config config;
-  Schedule schedule;
+  Plan plan;
+  CUfunction repack = nullptr;
+  CUfunction product = nullptr;
+  CUfunction reducer = nullptr;
 };
 
-/// Turns a call into the kernel's parameters, and enqueues it. The kernel's context is current.
 void launch(const Prepared& prepared, const Call& call);
+
+struct Quantizer {
+  Gpu* gpu;
+  int units;
+  std::array<CUfunction, 3> passes{};
+  int count = 0;
+};
+
+void launch(const Quantizer& quantizer, const QuantizeCall& call);
 
 }  // namespace matmux::cuda

@@ -15,8 +15,8 @@ class Nvrtc final : public jit::Compiler {
  public:
   explicit Nvrtc(const std::vector<std::string>& files) : library("NVRTC", toolkit_locations(files)) {
     check(nvrtcVersion(&major_, &minor_));
-    if (major_ * 100 + minor_ < 1204)
-      fail(ErrorKind::device, "NVRTC must be 12.4 or later, but it is {}.{}", major_, minor_);
+    if (major_ * 100 + minor_ < 1206)
+      fail(ErrorKind::device, "NVRTC must be 12.6 or later, but it is {}.{}", major_, minor_);
   }
 
   [[nodiscard]] std::string identity() const override { return fmt::format("NVRTC {}.{}", major_, minor_); }
@@ -41,7 +41,8 @@ class Nvrtc final : public jit::Compiler {
 
     const std::string log = fetch(program, nvrtcGetProgramLogSize, nvrtcGetProgramLog);
     if (result != NVRTC_SUCCESS) {
-      fail(ErrorKind::device, "{} could not compile {}:\n{}", identity(), source.entry, log.c_str());
+      fail(source.has_users_text ? ErrorKind::argument : ErrorKind::device, "{} could not compile {}:\n{}",
+           identity(), source.entry, log.c_str());
     }
     return {.binary = fetch(program, nvrtcGetCUBINSize, nvrtcGetCUBIN),
             .slowdown = find_slowdowns(log.c_str())};

@@ -15,7 +15,24 @@ using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
+using Int8 = signed char;
 using i64 = long long;
+
+template <class T, class U>
+constexpr bool kSame = false;
+template <class T>
+inline constexpr bool kSame<T, T> = true;
+
+template <bool kCondition, class Then, class Otherwise>
+struct Chosen {
+  using Type = Then;
+};
+template <class Then, class Otherwise>
+struct Chosen<false, Then, Otherwise> {
+  using Type = Otherwise;
+};
+template <bool kCondition, class Then, class Otherwise>
+using Choose = typename Chosen<kCondition, Then, Otherwise>::Type;
 
 template <class T>
 MATMUX_FN constexpr T lesser(T a, T b) {
@@ -36,5 +53,12 @@ template <class T, class U>
 MATMUX_FN constexpr T round_up(T value, U multiple) {
   return ceil_div(value, multiple) * multiple;
 }
+
+#ifdef __CUDACC__
+MATMUX_DEVICE u8* shared_memory() {
+  extern __shared__ __align__(1024) u8 dynamic_shared[];
+  return dynamic_shared;
+}
+#endif
 
 }  // namespace matmux

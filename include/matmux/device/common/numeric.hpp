@@ -36,28 +36,79 @@ MATMUX_FN constexpr float power_of_two(int exponent) { return float_of(u32(expon
 }  // namespace detail
 
 MATMUX_FN constexpr float to_float(float value) { return value; }
+MATMUX_FN constexpr float to_float(int value) { return static_cast<float>(value); }
 
 /// Exact.
 template <class Bits, int kExponent, int kMantissa>
-MATMUX_FN constexpr float to_float(Minifloat<Bits, kExponent, kMantissa> value) {
+MATMUX_FN float to_float(Minifloat<Bits, kExponent, kMantissa> value) {
   using T = decltype(value);
   using namespace detail;
+#ifdef __CUDA_ARCH__
+  if constexpr (kSame<T, F16>) {
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+    return wide;
+  }
+#endif
+  if constexpr (kExponent == 8) return float_of(u32{value.bits} << 16);
   const u32 code = value.bits & T::nan;
   u32 magnitude = (code << (23 - kMantissa)) + (u32(127 - T::bias) << 23);
-  if constexpr (kExponent < 8) {
-    if (code >> kMantissa == 0) magnitude = bits_of(float(code) * power_of_two(1 - T::bias - kMantissa));
-    if (code > T::largest) magnitude = T::has_infinity && code == T::largest + 1 ? kFloatInfinity : kFloatNan;
-  }
+  if (code >> kMantissa == 0) magnitude = bits_of(float(code) * power_of_two(1 - T::bias - kMantissa));
+  if (code > T::largest) magnitude = T::has_infinity && code == T::largest + 1 ? kFloatInfinity : kFloatNan;
   return float_of(magnitude | ((value.bits & T::sign) != 0 ? 1U << 31 : 0));
 }
 
-/// Rounds to nearest, ties to even. FP8 saturates, wider types overflow to infinity, and NaN stays NaN.
+#ifdef __CUDACC__
+/// Two values rounded to a 16-bit type, or from sm_89 on to FP8, the first in the low bits.
+template <class To>
+MATMUX_DEVICE u32 pack(float first, float second) {
+  Choose<sizeof(To) == 2, u32, u16> pair;
+  if constexpr (kSame<To, Bf16>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  if constexpr (kSame<To, F16>) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  if constexpr (kSame<To, E4m3>)
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
+  if constexpr (kSame<To, E5m2>)
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+
+/// The two FP8 values in the low half of `bytes`, as FP16.
+template <class From>
+MATMUX_DEVICE u32 widen_pair(u32 bytes) {
+  if constexpr (kSame<From, E5m2>) return __byte_perm(bytes, 0, 0x1404);
+#if __CUDA_ARCH__ >= 890
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(bytes)));
+  return pair;
+#else
+  return pack<F16>(to_float(E4m3{u8(bytes)}), to_float(E4m3{u8(bytes >> 8)}));
+#endif
+}
+#endif
+
+/// Rounds to nearest, ties to even. FP8 and the integers saturate, and the other types overflow to infinity.
+/// NaN stays NaN, except that an integer has only zero for it.
 template <class T>
-MATMUX_FN constexpr T from_float(float value) {
+MATMUX_FN T from_float(float value) {
   using namespace detail;
-  if constexpr (sizeof(T) == sizeof(float)) {
+  if constexpr (kSame<T, float>) {
     return value;
+  } else if constexpr (kSame<T, Int8> || kSame<T, int>) {
+    constexpr float lowest = kSame<T, Int8> ? -128.0F : -0x1p31F;
+    constexpr float highest = kSame<T, Int8> ? 127.0F : 0x1p31F - 128;
+#ifdef __CUDA_ARCH__
+    return static_cast<T>(lesser(greater(__float2int_rn(value), int(lowest)), int(highest)));
+#else
+    return static_cast<T>(__builtin_isnan(value) ? 0
+                                                 : __builtin_rintf(lesser(greater(value, lowest), highest)));
+#endif
   } else {
+#ifdef __CUDA_ARCH__
+    if constexpr (sizeof(T) == 2) return T{u16(pack<T>(value, 0))};
+#endif
+#if __CUDA_ARCH__ >= 890
+    if constexpr (sizeof(T) == 1) return T{u8(pack<T>(value, 0))};
+#endif
     constexpr int dropped = 23 - T::mantissa_bits;
     constexpr u32 ceiling = sizeof(T) == 1 ? T::largest : T::largest + 1;
     const u32 magnitude = bits_of(value) & ~(1U << 31);

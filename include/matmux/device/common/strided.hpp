@@ -1,6 +1,6 @@
 #pragma once
 
-#include "matmux/device/common/base.hpp"
+#include "matmux/device/common/types.hpp"
 
 namespace matmux {
 
@@ -14,6 +14,18 @@ struct Strided {
   template <class T>
   [[nodiscard]] MATMUX_FN T* at(i64 row, i64 col) const {
     return static_cast<T*>(data) + (row * row_stride + col * col_stride);
+  }
+
+  [[nodiscard]] MATMUX_FN Void* at(DType type, i64 row, i64 col) const {
+    using Byte = Choose<kSame<Void, void>, char, const char>;
+    return static_cast<Byte*>(data) + (row * row_stride + col * col_stride) * size_of(type);
+  }
+
+  /// Of a matrix of BF16, FP16 or FP32.
+  [[nodiscard]] MATMUX_FN float read(DType type, i64 row, i64 col) const {
+    if (type == DType::f32) return *at<const float>(row, col);
+    const u16 bits = *at<const u16>(row, col);
+    return type == DType::bf16 ? to_float(Bf16{bits}) : to_float(F16{bits});
   }
 };
 

@@ -6,7 +6,7 @@ namespace matmux {
 struct Tiling {
   int m = 0;
   int n = 0;
-  int k = 0;
+  int k = 0;          ///< in bytes on a GPU, so that a config serves every type
   bool swap = false;  ///< b takes the fixed-height side of the matrix instruction, and a the flexible one
   int stages = 0;     ///< depth of the load pipeline; 0 where it is sized at launch
   int cluster_m = 1;

@@ -1,108 +1,128 @@
-// The last resort: any type, stride and alignment, multiplied in FP32 without tensor cores.
+// The kernel that takes anything, on any card from sm_80 on. Operands go through registers into two stages of
+// shared memory, so they may have any stride and alignment.
 #pragma once
 
-#include "matmux/device/common/tiling.hpp"
-#include "matmux/device/sm80/params.hpp"
-#include "matmux/device/sm80/store.cuh"
+#include "matmux/device/sm80/overlap.cuh"
+#include "matmux/device/sm80/panel.cuh"
+#include "matmux/device/sm80/rows.cuh"
+#include "matmux/device/sm80/warp_product.cuh"
 
 namespace matmux::sm80 {
 
-/// One operand's share of a K step, on its way from global memory through registers to shared memory.
-template <class In, int kRows, int kDepth>
-class Panel {
+template <Tiling T, Mainloop L, class Known>
+class General {
  public:
-  using Shared = float[kDepth][kRows + 4];
+  using Params = GeneralParams;
+  static constexpr int threads = kThreads;
+  static constexpr int blocks_per_sm = 1;
 
-  MATMUX_DEVICE Panel(const Strided<const void>& source, i64 first_row, i64 rows, i64 k)
-      : source_(source), first_row_(first_row), rows_(rows), k_(k) {}
-
-  MATMUX_DEVICE void fetch(i64 first_k) {
-#pragma unroll
-    for (int i = 0; i < kPerThread; ++i) {
-      const auto [row, depth] = place(i);
-      const bool inside = first_row_ + row < rows_ && first_k + depth < k_;
-      held_[i] = inside ? *source_.at<const In>(first_row_ + row, first_k + depth) : In{};
-    }
-  }
-
-  MATMUX_DEVICE void publish(Shared& shared) const {
-#pragma unroll
-    for (int i = 0; i < kPerThread; ++i) {
-      const auto [row, depth] = place(i);
-      shared[depth][row] = to_float(held_[i]);
+  template <class Hooks>
+  static MATMUX_DEVICE void run(const Params& p, const Hooks& hooks) {
+    wait_for_previous_kernel();
+    const Epilogue<Known> epilogue(p.epilogue);
+    const RowWriter<T.m, kWidth, threads, 1, Epilogue<Known>, Hooks> writer(epilogue, hooks, threadIdx.x);
+    const i64 tiles_m = ceil_div(i64{p.epilogue.m}, T.m);
+    const i64 tiles = tiles_m * ceil_div(i64{p.epilogue.n}, kWidth);
+#pragma unroll 1
+    for (i64 work = blockIdx.x; work < tiles * p.planes.count; work += gridDim.x) {
+      const i64 plane = work / tiles;
+      Patch patch(p.epilogue, work % tiles_m * T.m, work % tiles / tiles_m * kWidth, T.m, kWidth, kWidth);
+      prefetch_inputs(epilogue, patch, threadIdx.x, threads);
+      multiply(p, patch, plane * p.planes.depth, lesser(p.k, (plane + 1) * p.planes.depth));
+      patch.m += plane * p.epilogue.m;  // planes lie one below another
+      writer.write(patch, SharedSums<Sum, kSumPitch>{reinterpret_cast<const Sum*>(shared_memory())});
+      __syncthreads();
     }
   }
 
  private:
-  static constexpr int kPerThread = kRows * kDepth / kGeneralThreads;
+  static constexpr GeneralGeometry G{T};
+  static constexpr int kDepth = G.depth(L.a.type);
+  static constexpr int kPitch = G.pitch();
+  static constexpr int kSumPitch = G.sum_pitch();
+  static constexpr int kStageBytes = G.stage_bytes();
+  static constexpr int kWidth = L.gated ? T.n / 2 : T.n;  // of c
+  static constexpr int kWarpsDown = T.m > 16 ? 2 : 1;
+  static constexpr int kWarpRows = T.m / kWarpsDown;
+  static constexpr int kWarpCols = T.n / (threads / 32 / kWarpsDown);
+  static constexpr int kDown = kWarpRows / 16;
+  static constexpr int kAcross = kWarpCols / 8;
+  static_assert(kScaleBlock % kDepth == 0, "a step has one scale");
 
-  struct Place {
-    u32 row, depth;
-  };
+  using Warp = WarpProduct<GeneralGeometry::shared_type(L.a.type), L.a.type != DType::f32 || L.tf32, kDown,
+                           kAcross, T.k, kPitch>;
+  using Sum = Element<L.sum_type()>;
 
-  /// Neighbouring threads read along whichever axis is contiguous.
-  MATMUX_DEVICE Place place(int i) const {
-    const u32 index = i * kGeneralThreads + threadIdx.x;
-    return source_.col_stride == 1 ? Place{index / kDepth, index % kDepth}
-                                   : Place{index % kRows, index / kRows};
+  static MATMUX_DEVICE u32 warp_row() { return threadIdx.x / 32 % kWarpsDown * kWarpRows; }
+  static MATMUX_DEVICE u32 warp_col() { return threadIdx.x / 32 / kWarpsDown * kWarpCols; }
+  static MATMUX_DEVICE int row_of(int i, int value) {
+    return warp_row() + i * 16 + Warp::place() / 4 + value / 2 * 8;
+  }
+  static MATMUX_DEVICE int col_of(int j, int value) {
+    return warp_col() + j * 8 + Warp::place() % 4 * 2 + value % 2;
   }
 
-  const Strided<const void>& source_;
-  i64 first_row_, rows_, k_;
-  In held_[kPerThread];
-};
+  /// Leaves the patch's sums over [begin, end) of K in shared memory.
+  static MATMUX_DEVICE void multiply(const Params& p, const Patch& patch, i64 begin, i64 end) {
+    Panel<L.a, T.m, G> a(p.a, patch.m, T.m / 2, patch.rows, patch.rows - T.m / 2);
+    Panel<L.b, T.n, G> b(p.b, patch.n, L.gated ? p.epilogue.n : T.n / 2, patch.cols,
+                         L.gated ? patch.cols : patch.cols - T.n / 2);
+    Sum sums[kDown][kAcross][4] = {};
 
-template <Tiling T, class A, class B, class Out>
-struct General {
-  using Params = GeneralParams;
-  using PanelA = Panel<A, T.m, T.k>;
-  using PanelB = Panel<B, T.n, T.k>;
-  static constexpr int threads = kGeneralThreads;
-  static constexpr int kSide = 16;  // the threads form a square
-  static constexpr int kRows = T.m / kSide;
-  static constexpr int kCols = T.n / kSide;
-
-  static MATMUX_DEVICE void run(const Params& p) {
-    const i64 tiles_n = ceil_div(p.n, T.n);
-    const i64 tiles = ceil_div(p.m, T.m) * tiles_n;
-    for (i64 tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
-      multiply_tile(p, tile / tiles_n * T.m, tile % tiles_n * T.n);
-    }
-  }
-
-  static MATMUX_DEVICE void multiply_tile(const Params& p, i64 first_m, i64 first_n) {
-    __shared__ __align__(16) typename PanelA::Shared shared_a;
-    __shared__ __align__(16) typename PanelB::Shared shared_b;
-    PanelA a(p.a, first_m, p.m, p.k);
-    PanelB b(p.b, first_n, p.n, p.k);
-    const u32 row = threadIdx.x / kSide * kRows;
-    const u32 col = threadIdx.x % kSide * kCols;
-
-    float sum[kRows][kCols] = {};
-    a.fetch(0);
-    b.fetch(0);
-    for (i64 k = 0; k < p.k; k += T.k) {
-      a.publish(shared_a);
-      b.publish(shared_b);
-      __syncthreads();
-      a.fetch(k + T.k);
-      b.fetch(k + T.k);
-#pragma unroll 8
-      for (int depth = 0; depth < T.k; ++depth) {
-#pragma unroll
-        for (int i = 0; i < kRows * kCols; ++i) {
-          sum[i / kCols][i % kCols] += shared_a[depth][row + i / kCols] * shared_b[depth][col + i % kCols];
-        }
+    // A round fetches one step while it multiplies the one before.
+    int stage = 0;
+#pragma unroll 1
+    for (i64 k = begin; k < end + kDepth && begin < end; k += kDepth, stage ^= 1) {
+      if (k < end) {
+        a.fetch(k, end);
+        b.fetch(k, end);
+      }
+      if (k > begin) add_step(sums, p, patch, shared_memory() + (stage ^ 1) * kStageBytes, k - kDepth);
+      if (k < end) {
+        a.publish(shared_memory() + stage * kStageBytes);
+        b.publish(shared_memory() + stage * kStageBytes + T.m * kPitch);
       }
       __syncthreads();
     }
 
-    const Epilogue epilogue(p.epilogue);
+    Sum* shared = reinterpret_cast<Sum*>(shared_memory());
 #pragma unroll
-    for (int i = 0; i < kRows * kCols; ++i) {
-      const i64 m = first_m + row + i / kCols;
-      const i64 n = first_n + col + i % kCols;
-      if (m < p.m && n < p.n) store(p.c.at<Out>(m, n), epilogue(sum[i / kCols][i % kCols]));
+    for (int i = 0; i < kDown * kAcross * 2; ++i) {
+      const int down = i / 2 / kAcross, across = i / 2 % kAcross, value = i % 2 * 2;
+      *reinterpret_cast<Vec<2, Sum>*>(shared + row_of(down, value) * kSumPitch + col_of(across, value)) = {
+          {sums[down][across][value], sums[down][across][value + 1]}};
+    }
+    __syncthreads();
+  }
+
+  static MATMUX_DEVICE void add_step(Sum (&sums)[kDown][kAcross][4], const Params& p, const Patch& patch,
+                                     const u8* stage, i64 k) {
+    const u8* a = stage + warp_row() * kPitch;
+    const u8* b = stage + (T.m + warp_col()) * kPitch;
+    if constexpr (!L.block_scaled) {
+      Warp::add(sums, a, b);
+    } else {
+      const auto scale = [&](const Strided<const void>& scales, i64 line) {
+        return scales.data != nullptr ? *scales.at<const float>(line, k / kScaleBlock) : 1;
+      };
+      float row_scales[2 * kDown], col_scales[2 * kAcross];
+#pragma unroll
+      for (int i = 0; i < 2 * kDown; ++i)
+        row_scales[i] = scale(p.scales.a, patch.m + lesser(row_of(i / 2, i % 2 * 2), patch.rows - 1));
+#pragma unroll
+      for (int j = 0; j < 2 * kAcross; ++j) {
+        const int col = col_of(j / 2, j % 2);
+        const i64 n = patch.n + lesser(col % kWidth, patch.cols - 1) + col / kWidth * i64{p.epilogue.n};
+        col_scales[j] = scale(p.scales.b, n / kScaleBlock);
+      }
+      typename Warp::Sums partials = {};
+      Warp::add(partials, a, b);
+#pragma unroll
+      for (int i = 0; i < kDown * kAcross * 4; ++i) {
+        const int down = i / 4 / kAcross, across = i / 4 % kAcross, value = i % 4;
+        sums[down][across][value] += float(partials[down][across][value]) *
+                                     (row_scales[2 * down + value / 2] * col_scales[2 * across + value % 2]);
+      }
     }
   }
 };

@@ -30,13 +30,13 @@ struct Cluster {
   static MATMUX_DEVICE u16 sharers_of_b() { return ((1U << kM) - 1) << rank_of(0, n(), split()); }
 };
 
-/// Runs `consume(index)` in each consumer warpgroup, and `produce(is_first_warp)` in the warps after them.
+/// Runs `consume(index)` in each consumer warpgroup, and `produce(index)` in the warps after them.
 template <Geometry G, class Produce, class Consume>
 MATMUX_DEVICE void specialise(const Produce& produce, const Consume& consume) {
   const u32 warp = warp_index();
   if (warp / 4 == G.consumers) {
     if constexpr (G.rebalances()) give_up_registers<G.producer_registers()>();
-    produce(warp % 4 == 0);
+    produce(warp % 4);
   } else {
     if constexpr (G.rebalances()) claim_registers<G.consumer_registers()>();
     consume(warp / 4);

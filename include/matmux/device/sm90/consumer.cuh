@@ -1,85 +1,126 @@
 // The main loop of both kernels.
 #pragma once
 
-#include "matmux/device/sm90/ring.cuh"
-#include "matmux/device/sm90/wgmma.cuh"
+#include "matmux/device/sm90/block_scales.cuh"
 
 namespace matmux::sm90 {
 
 /// A warpgroup that multiplies its slabs of the row operand by the whole column operand.
 ///
-/// The tensor cores keep too few bits of an FP8 sum, so each block of 128 along K starts from zero and is
-/// then promoted: added to an FP32 sum by ordinary instructions, while another warpgroup's wgmma runs.
+/// The tensor cores keep too few bits of an FP8 sum, so each K block starts from zero and is then promoted:
+/// added to an FP32 sum by ordinary instructions, while another warpgroup's wgmma runs. Block scales are
+/// applied at the same moment. Other products are summed in place.
 template <Geometry G>
 class Consumer {
  public:
   static constexpr int kValues = G.cols / 2;  ///< of a slab, in each thread
-  using Sums = float[G.slabs][kValues];
+  using Sum = Element<G.loop.sum_type()>;
+  using Sums = Sum[G.slabs][kValues];
 
   MATMUX_DEVICE Consumer(const Ring<G>& ring, u32 index)
       : ring_(ring),
         first_row_(index * G.slabs * kSlabRows),
-        rows_(descriptor_address(ring.rows(0) + first_row_ * kBlockK)),
+        rows_(descriptor_address(ring.rows(0) + first_row_ * kBlockBytes)),
         cols_(descriptor_address(ring.cols(0))) {}
 
   MATMUX_DEVICE u32 first_row() const { return first_row_; }
 
-  MATMUX_DEVICE void multiply(Sums& sums, int steps) {
+  /// `before_step(step)` lets the store start its own loads.
+  template <class BeforeStep>
+  MATMUX_DEVICE void multiply(Sums& sums, int steps, const BeforeStep& before_step) {
 #pragma unroll
     for (int i = 0; i < G.slabs * kValues; ++i) sums[i / kValues][i % kValues] = 0;
 
-    bool is_full = false;
+    is_full_ = false;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      if (!is_full) ring_.wait_until_full();
-      const Ring<G> stage = ring_;
-#pragma unroll
-      for (int slab = 0; slab < G.slabs; ++slab) {
-        const bool is_last = slab == G.slabs - 1;
-        Partials partials;
-#pragma unroll
-        for (int block = 0; block < G.k_blocks; ++block)
-          issue(partials[block], slab, stage.block_number(block));
-        if (is_last) {
-          // Looking ahead while wgmma runs takes the barrier's latency off the path to the next issue.
-          ring_.advance();
-          is_full = ring_.is_full();
-        }
-        promote<0>(sums[slab], partials, stage, is_last);
+      before_step(step);
+      if (!is_full_) ring_.wait_until_full();
+      if constexpr (G.promotes) {
+        add_promoting(sums);
+      } else {
+        add_in_place(sums);
       }
     }
   }
 
  private:
-  using Partials = float[G.k_blocks][kValues];
+  static constexpr Operand kRowOperand = G.tiling.swap ? G.loop.b : G.loop.a;
+  static constexpr Operand kColOperand = G.tiling.swap ? G.loop.a : G.loop.b;
+  using Accumulator = Choose<G.loop.a.type == DType::i8, int, float>;
 
-  MATMUX_DEVICE void issue(float (&partial)[kValues], int slab, u32 block_number) const {
-    const u32 offset = block_number * (ring_.block_bytes() / 16);
-    const u32 rows = rows_ + offset + slab * kSlabRows * kBlockK / 16;
-    const u32 cols = cols_ + offset;
+  struct Partial {
+    Accumulator values[kValues];
+    Factors<G> factors;
+  };
+
+  MATMUX_DEVICE void add_in_place(Sums& sums) {
+    const Ring<G> stage = ring_;
     wgmma_begin();
 #pragma unroll
-    for (int k = 0; k < kBlockK; k += kWgmmaK) {
-      wgmma(partial, operand_descriptor(rows + k / 16), operand_descriptor(cols + k / 16), k != 0);
-    }
+    for (int i = 0; i < G.k_blocks * G.slabs; ++i)
+      issue(sums[i % G.slabs], i % G.slabs, stage.block_number(i / G.slabs), true);
     wgmma_commit();
+    look_ahead();
+#pragma unroll
+    for (auto& slab : sums) wgmma_wait<0>(slab);
+    stage.let_go();
+  }
+
+  MATMUX_DEVICE void add_promoting(Sums& sums) {
+    const Ring<G> stage = ring_;
+#pragma unroll
+    for (int slab = 0; slab < G.slabs; ++slab) {
+      Partial partials[G.k_blocks];
+#pragma unroll
+      for (int block = 0; block < G.k_blocks; ++block) {
+        wgmma_begin();
+        issue(partials[block].values, slab, stage.block_number(block), false);
+        wgmma_commit();
+      }
+#pragma unroll
+      for (int block = 0; block < G.k_blocks; ++block)
+        partials[block].factors.read(stage.scales(block), first_row_ + slab * kSlabRows);
+      if (slab == G.slabs - 1) look_ahead();
+      promote<0>(sums[slab], partials, stage, slab == G.slabs - 1);
+    }
+  }
+
+  /// While wgmma runs: this takes the barrier's latency off the path to the next issue.
+  MATMUX_DEVICE void look_ahead() {
+    ring_.advance();
+    is_full_ = ring_.is_full();
+  }
+
+  MATMUX_DEVICE void issue(Accumulator (&d)[kValues], int slab, u32 block_number, bool adds_to_d) const {
+    const u32 offset = block_number * (ring_.block_bytes() / 16);
+    const u32 rows = rows_ + offset + slab * kSlabRows * kBlockBytes / 16;
+    const u32 cols = cols_ + offset;
+#pragma unroll
+    for (int part = 0; part < kBlockBytes / kWgmmaBytes; ++part) {
+      wgmma<Instruction<kRowOperand, kColOperand>>(d, operand_descriptor<kRowOperand.layout>(rows, part),
+                                                   operand_descriptor<kColOperand.layout>(cols, part),
+                                                   adds_to_d || part != 0);
+    }
   }
 
   /// Promotes each block as it completes, while the later ones still run.
   template <int kBlock>
-  static MATMUX_DEVICE void promote(float (&sum)[kValues], Partials& partials, const Ring<G>& stage,
-                                    bool is_last_slab) {
+  static MATMUX_DEVICE void promote(Sum (&sum)[kValues], Partial (&partials)[G.k_blocks],
+                                    const Ring<G>& stage, bool is_last_slab) {
     constexpr int pending = G.k_blocks - 1 - kBlock;
-    wgmma_wait<pending>(partials[kBlock]);
+    Partial& partial = partials[kBlock];
+    wgmma_wait<pending>(partial.values);
     if (pending == 0 && is_last_slab) stage.let_go();
 #pragma unroll
-    for (int i = 0; i < kValues; ++i) sum[i] += partials[kBlock][i];
+    for (int i = 0; i < kValues; ++i) sum[i] += float(partial.values[i]) * partial.factors[i];
     if constexpr (pending > 0) promote<kBlock + 1>(sum, partials, stage, is_last_slab);
   }
 
   Ring<G> ring_;
   u32 first_row_;
   u32 rows_, cols_;  ///< descriptor addresses in the first stage
+  bool is_full_;
 };
 
 }  // namespace matmux::sm90

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "matmux/device/common/epilogue.hpp"
-#include "matmux/device/common/strided.hpp"
 #include "matmux/device/common/tile_order.hpp"
 
 namespace matmux::sm90 {
@@ -19,7 +18,7 @@ struct Source {
 };
 
 /// When a kernel lets the next one in its stream start.
-enum class Release : int { on_exit, after_wait, near_end };
+enum class Release : u8 { on_exit, after_wait, near_end };
 
 /// A kernel's side of programmatic dependent launch.
 struct Overlap {
@@ -30,19 +29,19 @@ struct Overlap {
 };
 
 struct Params {
-  Source a, b;
-  TensorMap c_pieces;
-  Strided<void> c;
-  EpilogueParams epilogue;
   TileOrder order;  ///< counts clusters' tiles
   Overlap overlap;
-  int m, n;
-  int k_steps;
-  int box_m, box_n;  ///< the rows of a and of b that a tile loads
+  int k_steps;       ///< in all
+  int split_steps;   ///< in each split of K but the last
+  int box_m, box_n;  ///< the lines of a and of b that a tile loads
   int stages;
   int barrier_offset;
+  int last_scale_block;
   bool streams_b;  ///< all its readers run together, so it need not stay in L2
-  bool c_aligned;  ///< rows are contiguous and start at multiples of 16 bytes
+  EpilogueParams epilogue;
+  BlockScales scales;
+  Source a, b;
+  TensorMap c_pieces, residual_pieces;
 };
 
 }  // namespace matmux::sm90

@@ -3,31 +3,39 @@
 // the operand that those share.
 #pragma once
 
-#include "matmux/device/sm90/producer.cuh"
-#include "matmux/device/sm90/tile_store.cuh"
+#include "matmux/device/sm90/row_store.cuh"
+#include "matmux/device/sm90/staged_store.cuh"
 
 namespace matmux::sm90 {
 
-template <Tiling T, class Out, template <PersistentGeometry, class> class Store>
+template <Tiling T, Mainloop L, Store kStore, class Known>
 class Persistent {
-  static constexpr PersistentGeometry kLayout{T};
+  static constexpr PersistentGeometry kLayout{T, L, kStore};
   static constexpr Geometry G = kLayout;
   using Place = Cluster<G>;
+
+  template <class Hooks>
+  using Output = Choose<kStore == Store::rows, RowStore<kLayout, Epilogue<Known>, Hooks>,
+                        StagedStore<kLayout, Epilogue<Known>, Hooks>>;
 
  public:
   using Params = sm90::Params;
   static constexpr int threads = G.threads();
+  static constexpr int blocks_per_sm = 1;
 
-  static MATMUX_DEVICE void run(const Params& p) {
+  template <class Hooks>
+  static MATMUX_DEVICE void run(const Params& p, const Hooks& hooks) {
     constexpr int barrier_offset = kLayout.data_bytes();
-    const Ring<G> ring(G.rows, T.stages, barrier_offset);
+    const Ring<G> ring(G.rows, kLayout.stages, barrier_offset);
     Producer<G>::prefetch_descriptors(p);
+    Output<Hooks>::set_up();
     ring.set_up();
     specialise<G>(
-        [&](bool is_first_warp) {
-          if (is_first_warp && elect_one()) produce(p, ring);
+        [&](u32 warp) {
+          if (warp == 0 && elect_one()) load_operands(p, ring);
+          if (L.block_scaled && warp > 0) load_scales(p, ring, warp - 1);
         },
-        [&](u32 index) { consume(p, ring, index); });
+        [&](u32 index) { consume(p, hooks, ring, index); });
   }
 
  private:
@@ -35,12 +43,12 @@ class Persistent {
   static MATMUX_DEVICE Work work_at(const Params& p, u32 position) {
     const TileIndex tile = p.order[position];
     return {.m = int(tile.m * T.cluster_m + Place::m()) * T.m,
-            .n = int(tile.n * T.cluster_n + Place::n()) * T.n,
+            .n = int(tile.n * T.cluster_n + Place::n()) * (T.n / G.halves),
             .begin = 0,
             .end = p.k_steps};
   }
 
-  static MATMUX_DEVICE void produce(const Params& p, const Ring<G>& ring) {
+  static MATMUX_DEVICE void load_operands(const Params& p, const Ring<G>& ring) {
     Producer<G> producer(p, ring);
     Work work = work_at(p, Place::index());
     producer.start(work);
@@ -53,20 +61,28 @@ class Persistent {
     producer.finish();
   }
 
-  static MATMUX_DEVICE void consume(const Params& p, const Ring<G>& ring, u32 index) {
+  static MATMUX_DEVICE void load_scales(const Params& p, const Ring<G>& ring, int index) {
+    ScaleLoader<G> loader(p, ring, index);
+    for (u32 position = Place::index(); position < p.order.size(); position += Place::count())
+      loader.load(work_at(p, position));
+  }
+
+  template <class Hooks>
+  static MATMUX_DEVICE void consume(const Params& p, const Hooks& hooks, const Ring<G>& ring, u32 index) {
     Consumer<G> consumer(ring, index);
-    const Store<kLayout, Out> store(p, index);
     if (p.overlap.wait_first) wait_for_previous_kernel();
-    const Epilogue epilogue(p.epilogue);
+    const Epilogue<Known> epilogue(p.epilogue);
+    Output<Hooks> output(p, epilogue, hooks, index);
 
     for (u32 position = Place::index(); position < p.order.size(); position += Place::count()) {
       const Work work = work_at(p, position);
+      const int first_row = consumer.first_row();
+      const Index corner{work.m + (T.swap ? 0 : first_row), work.n + (T.swap ? first_row : 0)};
       typename Consumer<G>::Sums sums;
-      consumer.multiply(sums, p.k_steps);
-      store.write(sums, epilogue, (T.swap ? work.n : work.m) + consumer.first_row(),
-                  T.swap ? work.m : work.n);
+      consumer.multiply(sums, p.k_steps, [&](int step) { output.before_step(corner, step); });
+      output.write(sums, corner);
     }
-    store.finish();
+    output.finish();
   }
 };
 

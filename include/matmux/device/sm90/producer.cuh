@@ -12,40 +12,43 @@ struct Work {
   int begin, end;
 };
 
-/// The rows of one operand that a block loads for one tile. Blocks that share an operand each load a slice
-/// of it for all.
-template <int kSharers>
+/// The lines of one operand that a block loads for one tile. Blocks that share an operand each load a slice
+/// of it for all. A slice is one box, or for a transposed operand up to kLines / kChunkLines of them.
+template <Layout kLayout, int kLines, int kSharers>
 class Slice {
  public:
-  MATMUX_DEVICE Slice(const Source& source, int tile_row, int tile_rows, int extent, u32 index, u16 sharers,
-                      u64 policy)
-      : first_row_(tile_row + index * (tile_rows / kSharers)),
-        offset_((first_row_ - tile_row) * kBlockK),
-        map_(first_row_ >= extent                          ? nullptr
-             : first_row_ + tile_rows / kSharers <= extent ? &source.whole
-                                                           : &source.edge),
-        arriving_rows_(greater(lesser(tile_rows, extent - tile_row), 0)),
-        sharers_(sharers),
-        policy_(policy) {}
+  /// Of the `lines` from `first` on, those before `extent` exist.
+  MATMUX_DEVICE Slice(const Source& source, int first, int lines, int extent, u32 index)
+      : offset_(index * (lines / kSharers)),
+        first_(first + offset_),
+        own_lines_(lesser(lines / kSharers, extent - first_)),
+        map_(kLayout == Layout::transposed || own_lines_ == lines / kSharers ? &source.whole : &source.edge),
+        arriving_lines_(round_up(greater(lesser(lines, extent - first), 0),
+                                 kLayout == Layout::transposed ? kChunkLines : 1)) {}
 
   /// From all sharers together.
-  MATMUX_DEVICE int arriving_rows() const { return arriving_rows_; }
+  MATMUX_DEVICE int arriving_lines() const { return arriving_lines_; }
 
-  MATMUX_DEVICE void request(u32 tile, int k, Mbarrier full) const {
-    if constexpr (kSharers > 1) {
-      if (map_ != nullptr) tma_multicast(tile + offset_, *map_, k, first_row_, full, sharers_, policy_);
-    } else {
-      if (map_ != nullptr) tma_load(tile, *map_, k, first_row_, full, policy_);
+  /// Loads from `skip` lines further on in the operand.
+  MATMUX_DEVICE void request(u32 tile, int k, int skip, Mbarrier full, u16 sharers, u64 policy) const {
+    constexpr bool transposed = kLayout == Layout::transposed;
+#pragma unroll
+    for (int line = 0; line < (transposed ? kLines / kSharers : 1); line += kChunkLines) {
+      if (line >= own_lines_) break;
+      const u32 to = tile + (offset_ + line) * kBlockBytes;
+      const int from = first_ + skip + line;
+      if constexpr (kSharers > 1) {
+        tma_multicast(to, *map_, transposed ? from : k, transposed ? k : from, full, sharers, policy);
+      } else {
+        tma_load(to, *map_, transposed ? from : k, transposed ? k : from, full, policy);
+      }
     }
   }
 
  private:
-  int first_row_;
-  u32 offset_;
+  int offset_, first_, own_lines_;
   const TensorMap* map_;
-  int arriving_rows_;
-  u16 sharers_;
-  u64 policy_;
+  int arriving_lines_;
 };
 
 template <Geometry G>
@@ -87,7 +90,7 @@ class Producer {
         ring_.wait_until_empty();
         request_b(ring_, slices, step);
       }
-      request<!G.tiling.swap>(ring_, slices.a, step);
+      request_a(slices, step);
     }
   }
 
@@ -104,29 +107,41 @@ class Producer {
 
  private:
   using Place = Cluster<G>;
+  static constexpr int kBlockDepth = G.block_depth();
+  static constexpr int kHalves = G.halves;
 
+  /// Under swiglu, b's slice is loaded once from each half.
   struct Slices {
-    Slice<Place::kN> a;
-    Slice<Place::kM> b;
+    Slice<G.loop.a.layout, G.tiling.m, Place::kN> a;
+    Slice<G.loop.b.layout, G.tiling.n / kHalves, Place::kM> b;
   };
 
   MATMUX_DEVICE Slices slices_of(const Work& work) const {
-    return {{p_.a, work.m, p_.box_m, p_.m, Place::n(), Place::sharers_of_a(), l2_policy(false)},
-            {p_.b, work.n, p_.box_n, p_.n, Place::m(), Place::sharers_of_b(), l2_policy(p_.streams_b)}};
+    return {{p_.a, work.m, p_.box_m, p_.epilogue.m, Place::n()},
+            {p_.b, work.n, p_.box_n / kHalves, p_.epilogue.n, Place::m()}};
   }
 
   /// b always goes first, so it announces the bytes of the whole stage.
-  static MATMUX_DEVICE void request_b(const Ring<G>& ring, const Slices& slices, int step) {
-    ring.full().arrive_expecting((slices.a.arriving_rows() + slices.b.arriving_rows()) * G.tiling.k);
-    request<G.tiling.swap>(ring, slices.b, step);
+  MATMUX_DEVICE void request_b(const Ring<G>& ring, const Slices& slices, int step) const {
+    ring.full().arrive_expecting((slices.a.arriving_lines() + kHalves * slices.b.arriving_lines()) *
+                                 G.tiling.k);
+#pragma unroll
+    for (int i = 0; i < G.k_blocks * kHalves; ++i) {
+      const int block = i % G.k_blocks;
+      const int half = i / G.k_blocks;
+      const u32 tile =
+          (G.tiling.swap ? ring.rows(block) : ring.cols(block)) + half * (p_.box_n / 2) * kBlockBytes;
+      slices.b.request(tile, (step * G.k_blocks + block) * kBlockDepth, half * p_.epilogue.n, ring.full(),
+                       Place::sharers_of_b(), l2_policy(p_.streams_b));
+    }
   }
 
-  template <bool kIsRowOperand, class AnySlice>
-  static MATMUX_DEVICE void request(const Ring<G>& ring, const AnySlice& slice, int step) {
+  MATMUX_DEVICE void request_a(const Slices& slices, int step) const {
 #pragma unroll
     for (int block = 0; block < G.k_blocks; ++block) {
-      slice.request(kIsRowOperand ? ring.rows(block) : ring.cols(block),
-                    (step * G.k_blocks + block) * kBlockK, ring.full());
+      slices.a.request(G.tiling.swap ? ring_.cols(block) : ring_.rows(block),
+                       (step * G.k_blocks + block) * kBlockDepth, 0, ring_.full(), Place::sharers_of_a(),
+                       l2_policy(false));
     }
   }
 

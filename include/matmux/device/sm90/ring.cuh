@@ -12,7 +12,7 @@ class Ring {
   MATMUX_DEVICE Ring(int loaded_rows, int stages, int barrier_offset)
       : data_(shared_address(shared_memory())),
         barriers_(data_ + barrier_offset),
-        row_bytes_(loaded_rows * kBlockK),
+        row_bytes_(loaded_rows * kBlockBytes),
         stages_(stages) {}
 
   /// Called by the whole block, before any other use.
@@ -22,9 +22,9 @@ class Ring {
       Ring stage = *this;
 #pragma unroll 1
       for (stage.slot_ = warp; stage.slot_ < stages_; stage.slot_ += kConsumerWarps) {
-        stage.full().init(1);
+        stage.full().init(G.loop.block_scaled ? 1 + 32 : 1);
         // A multicast writes into every block of the group, so a stage is free once all their warps let go.
-        stage.empty().init(kConsumerWarps * kPeers);
+        stage.empty().init(kConsumerWarps * (G.loop.block_scaled ? 32 + kPeers - 1 : kPeers));
       }
       publish_mbarrier_init();
     }
@@ -33,10 +33,15 @@ class Ring {
   }
 
   MATMUX_DEVICE int stages() const { return stages_; }
-  MATMUX_DEVICE u32 block_bytes() const { return row_bytes_ + G.cols * kBlockK; }
+  MATMUX_DEVICE u32 block_bytes() const { return row_bytes_ + G.cols * kBlockBytes; }
   MATMUX_DEVICE u32 block_number(int k_block) const { return slot_ * G.k_blocks + k_block; }
   MATMUX_DEVICE u32 rows(int k_block) const { return data_ + block_number(k_block) * block_bytes(); }
   MATMUX_DEVICE u32 cols(int k_block) const { return rows(k_block) + row_bytes_; }
+  MATMUX_DEVICE float* scales(int k_block) const {
+    constexpr int floats = G.scale_floats();
+    return reinterpret_cast<float*>(shared_memory() + (barriers_ - data_)) +
+           (int(block_number(k_block)) - int(stages_) * G.k_blocks) * floats;
+  }
   MATMUX_DEVICE Mbarrier full() const { return {barriers_ + slot_ * 16}; }
 
   MATMUX_DEVICE bool is_full() const { return full().test(lap_); }
@@ -46,10 +51,15 @@ class Ring {
 
   /// Called by each consumer warp when it has read the stage.
   MATMUX_DEVICE void let_go() const {
-    if constexpr (kPeers == 1) {
+    const u32 peer = Cluster<G>::rank_of(lane(), 0, Cluster<G>::split());
+    if constexpr (G.loop.block_scaled) {
+      // Each lane has read scales of its own, and so answers for itself.
+      empty().arrive();
+      if (lane() < kPeers && peer != blockIdx.x % Cluster<G>::kSize) empty().arrive_at_peer(peer);
+    } else if constexpr (kPeers == 1) {
       if (lane() == 0) empty().arrive();
     } else {
-      if (lane() < kPeers) empty().arrive_at_peer(Cluster<G>::rank_of(lane(), 0, Cluster<G>::split()));
+      if (lane() < kPeers) empty().arrive_at_peer(peer);
     }
   }
 

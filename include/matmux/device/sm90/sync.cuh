@@ -1,15 +1,13 @@
-// Barriers, clusters and dependent launch. Shared memory is named by 32-bit address.
+// Barriers and clusters. Shared memory is named by 32-bit address.
 // PTX ISA, "Parallel Synchronization and Communication Instructions".
 #pragma once
 
-#include "matmux/device/common/base.hpp"
+#include "matmux/device/sm80/overlap.cuh"
 
 namespace matmux::sm90 {
 
-MATMUX_DEVICE u8* shared_memory() {
-  extern __shared__ __align__(1024) u8 dynamic_shared[];
-  return dynamic_shared;
-}
+using sm80::release_next_kernel;
+using sm80::wait_for_previous_kernel;
 
 MATMUX_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
@@ -33,13 +31,21 @@ MATMUX_DEVICE u32 peer_address(u32 address, u32 rank) {
   return mapped;
 }
 
-MATMUX_DEVICE float4 load_from_peer(u32 address) {
-  float4 v;
-  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
-               : "r"(address)
-               : "memory");
-  return v;
+/// Of 4 or 16 bytes.
+template <class T>
+MATMUX_DEVICE T load_from_peer(u32 address) {
+  u32 words[sizeof(T) / 4];
+  if constexpr (sizeof(T) == 4) {
+    asm volatile("ld.shared::cluster.u32 %0, [%1];" : "=r"(words[0]) : "r"(address) : "memory");
+  } else {
+    asm volatile("ld.shared::cluster.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(address)
+                 : "memory");
+  }
+  T value;
+  memcpy(&value, words, sizeof value);
+  return value;
 }
 
 struct Mbarrier {
@@ -109,12 +115,6 @@ MATMUX_DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 #endif
 }
-
-/// Returns once the previous kernel has completed and its writes are visible.
-MATMUX_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-
-/// One thread speaks for its block. The next kernel may start when every block has spoken or exited.
-MATMUX_DEVICE void release_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
 template <int kRegisters>
 MATMUX_DEVICE void give_up_registers() {

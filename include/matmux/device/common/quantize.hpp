@@ -1,0 +1,54 @@
+// The arithmetic of quantisation, written once for every back end.
+#pragma once
+
+#include "matmux/device/common/recipe.hpp"
+#include "matmux/device/common/strided.hpp"
+
+namespace matmux {
+
+/// What shares a scale: the whole tensor, a row, or 128 elements of a row.
+enum class Granularity : u8 { tensor, token, group };
+
+/// What a quantising kernel is compiled for.
+struct Quantization {
+  DType in = DType::bf16;
+  DType out = DType::e4m3;
+  Granularity granularity = Granularity::token;
+  bool is_static = false;
+  bool normalizes = false;
+  DType norm_weight = DType::f32;
+  bool is_aligned = true;  ///< every row may be accessed eight elements at a time
+
+  constexpr bool operator==(const Quantization&) const = default;
+};
+
+struct QuantizeParams {
+  Strided<const void> x, norm_weight;
+  Strided<void> q, scale;
+  i64 m, k;
+  float epsilon;
+};
+
+/// The largest magnitude so far. FP8 keeps a NaN in its own element, so there it is passed over. INT8 cannot,
+/// so there it wins, and shows in the scale.
+MATMUX_FN float raise_peak(float peak, float value, DType out) {
+  const u32 magnitude = detail::bits_of(value) & ~(1U << 31);
+  if (is_fp8(out) && magnitude > detail::kFloatInfinity) return peak;
+  return detail::float_of(greater(detail::bits_of(peak), magnitude));
+}
+
+/// Never below the least normal number, so that zeros stay zeros.
+MATMUX_FN float scale_for(float peak, DType out) {
+  const float scale = peak / (out == DType::e4m3 ? 448.0F : out == DType::e5m2 ? 57344.0F : 127.0F);
+  return raise_peak(detail::power_of_two(-126), scale, DType::i8);
+}
+
+MATMUX_FN float inverse_rms(float sum_of_squares, i64 count, float epsilon) {
+#ifdef __CUDA_ARCH__
+  return 1 / sqrtf(sum_of_squares / float(count) + epsilon);
+#else
+  return 1 / __builtin_sqrtf(sum_of_squares / float(count) + epsilon);
+#endif
+}
+
+}  // namespace matmux

@@ -1,0 +1,41 @@
+// The element types by name, for code that learns them only when it runs.
+#pragma once
+
+#include "matmux/device/common/numeric.hpp"
+
+namespace matmux {
+
+/// e4m3 and e5m2 are the OCP formats: PyTorch's float8_e4m3fn and float8_e5m2.
+enum class DType : u8 { e4m3, e5m2, bf16, f16, f32, i8, i32 };
+
+/// Calls `function` with a zero of the C++ type behind `type`.
+template <class Function>
+MATMUX_FN constexpr decltype(auto) with_element_type(DType type, Function&& function) {
+  switch (type) {
+    case DType::e4m3: return function(E4m3{});
+    case DType::e5m2: return function(E5m2{});
+    case DType::bf16: return function(Bf16{});
+    case DType::f16: return function(F16{});
+    case DType::i8: return function(Int8{});
+    case DType::i32: return function(int{});
+    case DType::f32: break;
+  }
+  return function(float{});
+}
+
+template <DType kType>
+using Element =
+    Choose<kType == DType::e4m3, E4m3,
+           Choose<kType == DType::e5m2, E5m2,
+                  Choose<kType == DType::bf16, Bf16,
+                         Choose<kType == DType::f16, F16,
+                                Choose<kType == DType::f32, float, Choose<kType == DType::i8, Int8, int>>>>>>;
+
+MATMUX_FN constexpr bool is_fp8(DType type) { return type == DType::e4m3 || type == DType::e5m2; }
+MATMUX_FN constexpr bool is_integer(DType type) { return type == DType::i8 || type == DType::i32; }
+
+MATMUX_FN constexpr int size_of(DType type) {
+  return type == DType::f32 || type == DType::i32 ? 4 : type == DType::bf16 || type == DType::f16 ? 2 : 1;
+}
+
+}  // namespace matmux

@@ -1,0 +1,22 @@
+// Programmatic dependent launch. Before Hopper kernels never overlap, and these do nothing.
+#pragma once
+
+#include "matmux/device/common/base.hpp"
+
+namespace matmux::sm80 {
+
+/// Returns once the previous kernel has completed and its writes are visible.
+MATMUX_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/// One thread speaks for its block. The next kernel may start when every block has spoken or exited.
+MATMUX_DEVICE void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+}  // namespace matmux::sm80

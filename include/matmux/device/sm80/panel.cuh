@@ -1,0 +1,101 @@
+// An operand's share of a K step, on its way from global memory through registers to shared memory.
+#pragma once
+
+#include "matmux/device/common/hooks.hpp"
+#include "matmux/device/sm80/params.hpp"
+
+namespace matmux::sm80 {
+
+/// kLines lines of kOperand, laid out along K. What lies beyond K is zero. Lines beyond the operand's end
+/// repeat its last, and feed only results that are dropped.
+template <Operand kOperand, int kLines, GeneralGeometry G>
+class Panel {
+  using In = Element<kOperand.type>;
+  using Shared = Element<GeneralGeometry::shared_type(kOperand.type)>;
+  static constexpr int kDepth = G.depth(kOperand.type);
+  static constexpr int kPitch = G.pitch();
+  // A thread moves runs of neighbours along K: 16 bytes of shared memory where it may, else one element.
+  static constexpr int kRun = kOperand.layout == Layout::aligned ? 16 / sizeof(Shared) : 1;
+  static constexpr int kRunsPerLine = kDepth / kRun;
+  static constexpr int kRuns = ceil_div(kLines * kRunsPerLine, kThreads);
+  static constexpr bool kAlongK = kOperand.layout == Layout::aligned || kOperand.layout == Layout::contiguous;
+
+ public:
+  /// The first half of the lines starts at `first_line`, and the second half `second_half` lines after it.
+  /// Each half has `extent` lines to take them from, counted from its own start.
+  MATMUX_DEVICE Panel(const Strided<const void>& source, i64 first_line, i64 second_half, i64 first_extent,
+                      i64 second_extent)
+      : source_(source) {
+#pragma unroll
+    for (int i = 0; i < kPointers; ++i) {
+      const int line = place(i).line;
+      const i64 offset = line < kLines / 2 ? lesser<i64>(line, first_extent - 1)
+                                           : second_half + lesser<i64>(line - kLines / 2, second_extent - 1);
+      lines_[i] = source.at<const In>(first_line + offset, 0);
+    }
+  }
+
+  MATMUX_DEVICE void fetch(i64 first_k, i64 end_k) {
+    const int depth = int(lesser<i64>(kDepth, end_k - first_k));
+    const i64 step = kAlongK ? 1 : source_.col_stride;
+    if (depth == kDepth) {
+#pragma unroll
+      for (int i = 0; i < kRuns; ++i) {
+        held_[i] = *reinterpret_cast<const Run*>(lines_[i % kPointers] + (first_k + place(i).k) * step);
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kRuns; ++i) {
+        Vec<kRun, In> run;
+#pragma unroll
+        for (int j = 0; j < kRun; ++j) {
+          const int k = place(i).k + j;
+          run[j] = k < depth ? lines_[i % kPointers][(first_k + k) * step] : In{};
+        }
+        held_[i] = __builtin_bit_cast(Run, run);
+      }
+    }
+  }
+
+  MATMUX_DEVICE void publish(u8* shared) const {
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i) {
+      if (kLines * kRunsPerLine < kThreads && place(i).line >= kLines) break;
+      u8* to = shared + place(i).line * kPitch + place(i).k * sizeof(Shared);
+      if constexpr (kSame<In, Shared>) {
+        *reinterpret_cast<Run*>(to) = held_[i];
+      } else if constexpr (kRun == 1) {
+        *reinterpret_cast<u16*>(to) = u16(widen_pair<In>(held_[i]));
+      } else {
+        const uint2 bytes = held_[i];
+        *reinterpret_cast<uint4*>(to) = {widen_pair<In>(bytes.x), widen_pair<In>(bytes.x >> 16),
+                                         widen_pair<In>(bytes.y), widen_pair<In>(bytes.y >> 16)};
+      }
+    }
+  }
+
+ private:
+  static constexpr int kRunBytes = kRun * sizeof(In);
+  using Run =
+      Choose<kRunBytes == 16, uint4,
+             Choose<kRunBytes == 8, uint2, Choose<kRunBytes == 4, u32, Choose<kRunBytes == 2, u16, u8>>>>;
+  static constexpr int kPointers = kAlongK ? kRuns : 1;
+
+  struct Place {
+    int line, k;
+  };
+
+  /// Neighbouring threads read along whichever axis is likely to be contiguous.
+  static MATMUX_DEVICE Place place(int i) {
+    if constexpr (kAlongK)
+      return {int(threadIdx.x / kRunsPerLine) + i * (kThreads / kRunsPerLine),
+              int(threadIdx.x % kRunsPerLine) * kRun};
+    return {int(threadIdx.x % kLines), int(threadIdx.x / kLines) * kRuns + i};
+  }
+
+  const Strided<const void>& source_;
+  const In* lines_[kPointers];
+  Run held_[kRuns];
+};
+
+}  // namespace matmux::sm80

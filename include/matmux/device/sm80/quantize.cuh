@@ -1,0 +1,185 @@
+// Quantisation, optionally after RMSNorm. A block takes a row at a time, and a thread eight neighbours of it.
+// A row that must be measured before it is written stays in registers meanwhile, unless it is very long.
+#pragma once
+
+#include "matmux/device/common/hooks.hpp"
+#include "matmux/device/common/quantize.hpp"
+#include "matmux/device/sm80/overlap.cuh"
+
+namespace matmux::sm80 {
+
+/// A dynamic scale for a whole tensor takes three launches, and so needs no scratch memory.
+enum class QuantizePass { reset_scale, raise_scale, write };
+
+template <Quantization Q, QuantizePass kPass>
+class Quantize {
+ public:
+  using Params = QuantizeParams;
+  static constexpr int threads = 1024;  // at most
+  static constexpr int blocks_per_sm = 1;
+
+  template <class Hooks>
+  static MATMUX_DEVICE void run(const Params& p, const Hooks& /*none*/) {
+    wait_for_previous_kernel();
+    release_next_kernel();
+    if constexpr (kPass == QuantizePass::reset_scale) {
+      *p.scale.at<float>(0, 0) = scale_for(0, Q.out);
+    } else if constexpr (kPass == QuantizePass::raise_scale) {
+      float peak = 0;
+      Batch held;
+      for (i64 row = blockIdx.x; row < p.m; row += gridDim.x)
+        peak = raise_peak(peak, measure(p, row, held).peak, Q.out);
+      // Positive floats order as their bits do, and a maximum does not depend on the order of its terms.
+      if (threadIdx.x == 0) atomicMax(p.scale.at<u32>(0, 0), __float_as_uint(scale_for(peak, Q.out)));
+    } else {
+      for (i64 row = blockIdx.x; row < p.m; row += gridDim.x) write(p, row);
+    }
+  }
+
+ private:
+  static constexpr int kRun = 8;
+  static constexpr int kBatch = 4;  // runs in flight in a thread
+  static constexpr bool kFindsRowScale = Q.granularity == Granularity::token && !Q.is_static;
+  static constexpr bool kFindsGroupScale = Q.granularity == Granularity::group && !Q.is_static;
+  using Out = Element<Q.out>;
+
+  /// Zeros beyond the row.
+  template <DType kType>
+  static MATMUX_DEVICE Vec<kRun> load(const Strided<const void>& from, i64 row, i64 k, i64 length) {
+    using In = Element<kType>;
+    Vec<kRun, In> narrow{};
+    if constexpr (Q.is_aligned) {
+      uint4 words[sizeof narrow / 16] = {};
+#pragma unroll
+      for (int i = 0; i < sizeof narrow / 16; ++i) {
+        if (k < length) words[i] = reinterpret_cast<const uint4*>(from.at<const In>(row, 0) + k)[i];
+      }
+      memcpy(&narrow, words, sizeof narrow);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        if (k + i < length) narrow[i] = *from.at<const In>(row, k + i);
+      }
+    }
+    Vec<kRun> wide;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) wide[i] = to_float(narrow[i]);
+    return wide;
+  }
+
+  using Batch = Vec<kRun>[kBatch];
+
+  static MATMUX_DEVICE int batch_length() { return kBatch * blockDim.x * kRun; }
+  static MATMUX_DEVICE i64 run_start(i64 first, int turn) {
+    return first + (turn * blockDim.x + threadIdx.x) * kRun;
+  }
+
+  /// x times any weight. Returns the sum of the squares of x.
+  static MATMUX_DEVICE float load_batch(const Params& p, i64 row, i64 first, Batch& y) {
+#pragma unroll
+    for (int turn = 0; turn < kBatch; ++turn) y[turn] = load<Q.in>(p.x, row, run_start(first, turn), p.k);
+    float squares = 0;
+#pragma unroll
+    for (int turn = 0; turn < (Q.normalizes ? kBatch : 0); ++turn) {
+      const Vec<kRun> weight = load<Q.norm_weight>(p.norm_weight, 0, run_start(first, turn), p.k);
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        squares += y[turn][i] * y[turn][i];
+        y[turn][i] *= weight[i];
+      }
+    }
+    return squares;
+  }
+
+  static MATMUX_DEVICE float peak_of(const Vec<kRun>& values, float peak) {
+#pragma unroll
+    for (int i = 0; i < kRun; ++i)
+      peak = is_fp8(Q.out) ? fmaxf(peak, fabsf(values[i])) : raise_peak(peak, values[i], Q.out);
+    return peak;
+  }
+
+  struct Measure {
+    float peak;    ///< after the norm
+    float factor;  ///< of the norm
+  };
+
+  /// Leaves the row's last batch in `held`.
+  static MATMUX_DEVICE Measure measure(const Params& p, i64 row, Batch& held) {
+    float peak = 0, squares = 0;
+#pragma unroll 1
+    for (i64 first = 0; first < p.k; first += batch_length()) {
+      squares += load_batch(p, row, first, held);
+#pragma unroll
+      for (const Vec<kRun>& run : held) peak = peak_of(run, peak);
+    }
+
+    __shared__ float2 of_warps[32];
+    const auto across_warp = [&] {
+      peak = __uint_as_float(__reduce_max_sync(~0U, __float_as_uint(peak)));
+      if constexpr (Q.normalizes) {
+        for (int apart = 16; apart > 0; apart /= 2) squares += __shfl_xor_sync(~0U, squares, apart);
+      }
+    };
+    across_warp();
+    __syncthreads();  // the last row's totals have been read
+    if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = {peak, Q.normalizes ? squares : 0};
+    __syncthreads();
+    const float2 totals = threadIdx.x % 32 < blockDim.x / 32 ? of_warps[threadIdx.x % 32] : float2{};
+    peak = totals.x, squares = totals.y;
+    across_warp();
+
+    const float factor = Q.normalizes ? inverse_rms(squares, p.k, p.epsilon) : 1;
+    return {raise_peak(0, peak * factor, Q.out), factor};
+  }
+
+  static MATMUX_DEVICE void write(const Params& p, i64 row) {
+    constexpr bool measures = Q.normalizes || kFindsRowScale;
+    Batch held;
+    const Measure whole = measures ? measure(p, row, held) : Measure{0, 1};
+    float scale = 1;
+    if constexpr (kFindsRowScale) {
+      scale = scale_for(whole.peak, Q.out);
+      if (threadIdx.x == 0) *p.scale.at<float>(row, 0) = scale;
+    } else if constexpr (Q.granularity == Granularity::tensor) {
+      scale = *p.scale.at<float>(0, 0);
+    }
+#pragma unroll 1
+    for (i64 first = 0; first < p.k; first += batch_length()) {
+      if (!measures || p.k > batch_length()) load_batch(p, row, first, held);
+#pragma unroll
+      for (int turn = 0; turn < kBatch; ++turn) {
+        if (first + turn * blockDim.x * kRun < p.k)
+          write_run(p, row, run_start(first, turn), held[turn], whole.factor, scale);
+      }
+    }
+  }
+
+  /// Whole warps call this, since a group's scale is found across sixteen lanes.
+  static MATMUX_DEVICE void write_run(const Params& p, i64 row, i64 k, Vec<kRun> y, float factor,
+                                      float scale) {
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) y[i] *= factor;
+    if constexpr (kFindsGroupScale) {
+      u32 peak = __float_as_uint(peak_of(y, 0));
+#pragma unroll
+      for (int apart = kScaleBlock / kRun / 2; apart > 0; apart /= 2)
+        peak = greater(peak, __shfl_xor_sync(~0U, peak, apart));
+      scale = scale_for(__uint_as_float(peak), Q.out);
+      if (k < p.k && k % kScaleBlock == 0) *p.scale.at<float>(row, k / kScaleBlock) = scale;
+    }
+    const float inverse = 1 / scale;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) y[i] *= inverse;
+    const Vec<kRun, Out> q = rounded<Out>(y);
+    if constexpr (Q.is_aligned) {
+      if (k < p.k) *reinterpret_cast<uint2*>(p.q.at<Out>(row, 0) + k) = __builtin_bit_cast(uint2, q);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        if (k + i < p.k) *p.q.at<Out>(row, k + i) = q[i];
+      }
+    }
+  }
+};
+
+}  // namespace matmux::sm80

@@ -1,0 +1,49 @@
+// The second half of split-K: adds the planes of partial sums in order, and runs the epilogue.
+#pragma once
+
+#include "matmux/device/sm80/overlap.cuh"
+#include "matmux/device/sm80/params.hpp"
+#include "matmux/device/sm80/rows.cuh"
+
+namespace matmux::sm80 {
+
+template <class Sum, class Known>
+struct Reduce {
+  using Params = ReduceParams;
+  static constexpr int threads = kThreads;
+  static constexpr int blocks_per_sm = 1;
+
+  struct PlaneSums {
+    const Params& p;
+    i64 m, n;
+
+    template <int kWidth>
+    MATMUX_DEVICE Vec<kWidth, Sum> read(int row, int col) const {
+      const Sum* first = p.sums.at<const Sum>(m + row, n + col);
+      auto sum = *reinterpret_cast<const Vec<kWidth, Sum>*>(first);
+#pragma unroll 8
+      for (int plane = 1; plane < p.planes.count; ++plane) {
+        const auto next = *reinterpret_cast<const Vec<kWidth, Sum>*>(first + plane * p.planes.stride);
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) sum[i] += next[i];
+      }
+      return sum;
+    }
+  };
+
+  template <class Hooks>
+  static MATMUX_DEVICE void run(const Params& p, const Hooks& hooks) {
+    wait_for_previous_kernel();
+    const Epilogue<Known> epilogue(p.epilogue);
+    const RowWriter<kReduceRows, kReduceCols, threads, 1, Epilogue<Known>, Hooks> writer(epilogue, hooks,
+                                                                                         threadIdx.x);
+    const i64 across = ceil_div(i64{p.epilogue.n}, kReduceCols);
+    for (i64 tile = blockIdx.x; tile < ceil_div(i64{p.epilogue.m}, kReduceRows) * across; tile += gridDim.x) {
+      const i64 m = tile / across * kReduceRows;
+      const i64 n = tile % across * kReduceCols;
+      writer.write({p.epilogue, m, n, kReduceRows, kReduceCols, p.epilogue.n}, PlaneSums{p, m, n});
+    }
+  }
+};
+
+}  // namespace matmux::sm80

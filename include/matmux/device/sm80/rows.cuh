@@ -1,0 +1,194 @@
+// The general way out of every kernel: threads take neighbours along N from a patch of sums, run the epilogue
+// and the hooks on them, and store them. The loops are rolled, so even a kernel that serves any steps is
+// short.
+#pragma once
+
+#include "matmux/device/common/epilogue.hpp"
+#include "matmux/device/common/hooks.hpp"
+
+namespace matmux::sm80 {
+
+/// A part of c, clipped to it.
+struct Patch {
+  i64 m, n;
+  int rows, cols;
+  int up = 0;  ///< under swiglu, how far to the right of a gate's sum its up's lies
+
+  MATMUX_DEVICE Patch(const EpilogueParams& p, i64 row, i64 col, int height, int width, int up_offset = 0)
+      : m(row),
+        n(col),
+        rows(int(lesser<i64>(height, p.m - row))),
+        cols(int(lesser<i64>(width, p.n - col))),
+        up(up_offset) {}
+};
+
+/// One predicated instruction. Left to itself, the compiler branches around each such store, and then the
+/// conversions for one no longer overlap those for the next.
+template <class T>
+MATMUX_DEVICE void store_if(bool wanted, void* to, const T& value) {
+  u32 words[4] = {};
+  memcpy(words, &value, sizeof value);
+#define MATMUX_STORE_IF(type, operands)                                                      \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global." type " [%1], " operands \
+               "; }" ::"r"(u32{wanted}),                                                     \
+               "l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])           \
+               : "memory")
+  if constexpr (sizeof value == 1) MATMUX_STORE_IF("u8", "%2");
+  if constexpr (sizeof value == 2) MATMUX_STORE_IF("u16", "%2");
+  if constexpr (sizeof value == 4) MATMUX_STORE_IF("u32", "%2");
+  if constexpr (sizeof value == 8) MATMUX_STORE_IF("v2.u32", "{%2, %3}");
+  if constexpr (sizeof value == 16) MATMUX_STORE_IF("v4.u32", "{%2, %3, %4, %5}");
+#undef MATMUX_STORE_IF
+}
+
+MATMUX_DEVICE void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address) : "memory");
+}
+
+/// Asks L2 for what the epilogue will read of a patch, so that it arrives during the main loop.
+template <class AnyEpilogue>
+MATMUX_DEVICE void prefetch_inputs(const AnyEpilogue& epilogue, const Patch& patch, int thread, int threads,
+                                   bool with_residual = true) {
+  const Steps steps = epilogue.steps();
+  const EpilogueParams& p = epilogue.params();
+  if (patch.rows <= 0 || patch.cols <= 0) return;
+  if (thread < patch.cols && thread % 8 == 0) {
+    for (int half = 0; half < (epilogue.is_gated() ? 2 : 1); ++half) {
+      const i64 n = patch.n + thread + half * i64{p.n};
+      if (steps.channel_scale) prefetch(p.scale_b.address + n * p.scale_b.stride);
+      if (steps.has_bias) prefetch(p.bias.at(steps.bias, 0, n));
+    }
+  }
+  if (!steps.has_residual || !with_residual) return;
+  constexpr int apart = 16;
+  const int across = ceil_div(patch.cols, apart);
+#pragma unroll 1
+  for (int i = thread; i < patch.rows * across; i += threads) {
+    prefetch(p.residual.at(steps.residual, patch.m + i / across, patch.n + i % across * apart));
+  }
+}
+
+/// kParts groups of kThreads share a patch of at most kRows by kCols.
+template <int kRows, int kCols, int kThreads, int kParts, class AnyEpilogue, class Hooks>
+class RowWriter {
+ public:
+  MATMUX_DEVICE RowWriter(const AnyEpilogue& epilogue, const Hooks& hooks, u32 thread, u32 part = 0)
+      : epilogue_(epilogue), hooks_(hooks), thread_(thread), part_(part) {}
+
+  /// `sums.read<kWidth>(row, col)` returns a Vec of the patch's sums.
+  template <class Sums>
+  MATMUX_DEVICE void write(const Patch& patch, const Sums& sums) const {
+    if (epilogue_.steps().in_fours) {
+      write<4>(patch, sums);
+    } else {
+      write<1>(patch, sums);
+    }
+    __syncwarp();
+  }
+
+ private:
+  using Column = typename AnyEpilogue::Column;
+
+  template <int kWidth, class Sums>
+  MATMUX_DEVICE void write(const Patch& patch, const Sums& sums) const {
+    constexpr int across = lesser(kCols / kWidth, kThreads);
+    constexpr int down = kThreads / across;
+    constexpr int stride = down * kParts;
+    // A batch's loads are all in flight together.
+    constexpr int batch = lesser(ceil_div(kRows, stride), AnyEpilogue::knowledge == Knowledge::none ? 1 : 4);
+    const EpilogueParams& p = epilogue_.params();
+    const bool is_gated = epilogue_.is_gated();
+    if (thread_ >= across * down) return;
+
+#pragma unroll 1
+    for (int col = thread_ % across * kWidth; col < patch.cols; col += across * kWidth) {
+      const i64 n = patch.n + col;
+      Column gates[kWidth], ups[kWidth];
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) {
+        gates[i] = epilogue_.column(n + i);
+        ups[i] = is_gated ? epilogue_.column(p.n + n + i) : gates[i];
+      }
+
+#pragma unroll 1
+      for (int first = part_ * down + thread_ / across; first < patch.rows; first += batch * stride) {
+        decltype(sums.template read<kWidth>(0, 0)) gate[batch], up[batch];
+        Vec<kWidth> residual[batch];
+        float row_scale[batch];
+#pragma unroll
+        for (int turn = 0; turn < batch; ++turn) {
+          const int row = first + turn * stride < patch.rows ? first + turn * stride : first;
+          gate[turn] = sums.template read<kWidth>(row, col);
+          up[turn] = is_gated ? sums.template read<kWidth>(row, col + patch.up) : gate[turn];
+          row_scale[turn] = epilogue_.row_scale(patch.m + row);
+          residual[turn] = load_residual<kWidth>(patch.m + row, n);
+        }
+#pragma unroll
+        for (int turn = 0; turn < batch; ++turn) {
+          Vec<kWidth> y;
+#pragma unroll
+          for (int i = 0; i < kWidth; ++i) {
+            y[i] = epilogue_.activate(epilogue_.linear(gate[turn][i], row_scale[turn], gates[i]),
+                                      epilogue_.linear(up[turn][i], row_scale[turn], ups[i]));
+            y[i] = epilogue_.finish(y[i], residual[turn][i]);
+          }
+          emit(first + turn * stride < patch.rows, {patch.m + first + turn * stride, n}, y, gate[turn]);
+        }
+      }
+    }
+  }
+
+  template <int kWidth>
+  MATMUX_DEVICE Vec<kWidth> load_residual(i64 m, i64 n) const {
+    const Steps steps = epilogue_.steps();
+    if (!steps.has_residual) return {};
+    const void* from = epilogue_.params().residual.at(steps.residual, m, n);
+    if (steps.residual == DType::f32) return *static_cast<const Vec<kWidth>*>(from);
+    const auto narrow = *static_cast<const Vec<kWidth, u16>*>(from);
+    Vec<kWidth> wide;
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i)
+      wide[i] = steps.residual == DType::bf16 ? to_float(Bf16{narrow[i]}) : to_float(F16{narrow[i]});
+    return wide;
+  }
+
+  template <int kWidth, class Sum>
+  MATMUX_DEVICE void emit(bool is_inside, Index at, Vec<kWidth> y, const Vec<kWidth, Sum>& sum) const {
+    if constexpr (Hooks::has_map) {
+      if (!is_inside) return;
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) y[i] = hooks_.map({at.row, at.col + i}, y[i]);
+    }
+    if constexpr (Hooks::has_sink) {
+      if (is_inside) hooks_.sink(at, y);
+    } else {
+      const DType out = epilogue_.steps().out;
+      void* to = epilogue_.params().c.at(out, at.row, at.col);
+      switch (out) {
+        case DType::e4m3: return store_if(is_inside, to, rounded<E4m3>(y));
+        case DType::e5m2: return store_if(is_inside, to, rounded<E5m2>(y));
+        case DType::bf16: return store_if(is_inside, to, rounded<Bf16>(y));
+        case DType::f16: return store_if(is_inside, to, rounded<F16>(y));
+        case DType::f32: return store_if(is_inside, to, y);
+        default: return store_if(is_inside, to, sum);  // INT32 never passes through a float
+      }
+    }
+  }
+
+  const AnyEpilogue& epilogue_;
+  const Hooks& hooks_;
+  u32 thread_, part_;
+};
+
+/// A patch of sums in this block's shared memory.
+template <class Sum, int kPitch>
+struct SharedSums {
+  const Sum* data;
+
+  template <int kWidth>
+  MATMUX_DEVICE Vec<kWidth, Sum> read(int row, int col) const {
+    return *reinterpret_cast<const Vec<kWidth, Sum>*>(data + row * kPitch + col);
+  }
+};
+
+}  // namespace matmux::sm80

@@ -1,0 +1,276 @@
+// The persistent kernel's Store::staged and Store::staged_residual.
+#pragma once
+
+#include "matmux/device/sm80/rows.cuh"
+#include "matmux/device/sm90/consumer.cuh"
+
+namespace matmux::sm90 {
+
+/// Runs the epilogue on the fragments where they are, and lays the results out in shared memory, from where
+/// TMA writes them while the next tile is multiplied. A residual comes the same way in reverse, into the same
+/// place. A sink takes the results straight from the registers.
+template <PersistentGeometry G, class AnyEpilogue, class Hooks>
+class StagedStore {
+  using Sum = typename Consumer<Geometry{G}>::Sum;
+
+ public:
+  MATMUX_DEVICE StagedStore(const Params& params, const AnyEpilogue& epilogue, const Hooks& hooks,
+                            u32 consumer)
+      : p_(params), epilogue_(epilogue), hooks_(hooks), consumer_(consumer) {
+    if (!Hooks::has_sink && is_leader()) prefetch_descriptor(p_.c_pieces);
+  }
+
+  /// Before the ring's own, which ends in a barrier.
+  static MATMUX_DEVICE void set_up() {
+    if (kHasResidual && threadIdx.x == 0) {
+      for (int consumer = 0; consumer < G.consumers; ++consumer) residual_barrier(consumer).init(1);
+      publish_mbarrier_init();
+    }
+  }
+
+  /// `corner` is that of the consumer's part of the tile. Halfway through, the last tile has left the buffer.
+  MATMUX_DEVICE void before_step(Index corner, int step) const {
+    const Steps steps = epilogue_.steps();
+    if (!(kHasResidual || steps.channel_scale || steps.has_bias) || step != p_.k_steps / 2) return;
+    const sm80::Patch part(p_.epilogue, corner.row, corner.col, 1, kSwap ? G.slabs * kSlabRows : kOutCols);
+    sm80::prefetch_inputs(epilogue_, part, threadIdx.x % kWarpgroup, kWarpgroup, false);
+    if (kHasResidual && is_leader()) {
+      drain_tma_stores();
+      residual_barrier(consumer_).arrive_expecting(kPieces * kPieceBytes);
+#pragma unroll
+      for (int piece = 0; piece < kPieces; ++piece) {
+        const Index at = piece_corner(corner, piece);
+        tma_load(buffer(piece), p_.residual_pieces, at.col, at.row, residual_barrier(consumer_),
+                 l2_policy(false));
+      }
+    }
+    __syncwarp();
+  }
+
+  MATMUX_DEVICE void write(const Sum (&sums)[G.slabs][G.cols / 2], Index corner) {
+    Results y;
+    activate(y, sums, corner);
+    add_residual(y);
+    if constexpr (Hooks::has_map) map(y, corner);
+    if constexpr (Hooks::has_sink) {
+      sink(y, corner);
+    } else {
+      store(y, corner);
+    }
+  }
+
+  MATMUX_DEVICE void finish() const {
+    if (is_leader()) drain_tma_stores();
+    __syncwarp();
+  }
+
+ private:
+  using Column = typename AnyEpilogue::Column;
+  static constexpr bool kSwap = G.tiling.swap;
+  static constexpr bool kHasResidual = G.store == Store::staged_residual;
+  static constexpr int kOutCols = G.out_cols();
+  static constexpr int kPieces = G.pieces();
+  static constexpr int kBuffered = G.buffered_pieces();
+  static constexpr int kPieceCols = G.piece_cols();
+  static constexpr int kPieceBytes = G.piece_bytes();
+  static constexpr int kPerSlab = kOutCols / kPieceCols;
+  static constexpr int kBufferOffset = G.ring_bytes();
+  static constexpr int kTableOffset = G.ring_bytes() + G.buffer_bytes();
+  static constexpr int kBarrierOffset = G.data_bytes() + 2 * kMaxStages * 8;
+  static constexpr u32 kPitch = (kSwap ? kSlabRows : kPieceCols) * 2;
+  using Results = float[G.slabs][kOutCols / 2];
+
+  static MATMUX_DEVICE bool is_leader() { return threadIdx.x % kWarpgroup == 0; }
+  static MATMUX_DEVICE Mbarrier residual_barrier(u32 consumer) {
+    return {shared_address(shared_memory()) + kBarrierOffset + consumer * 8};
+  }
+  static MATMUX_DEVICE float* values_of(Results& y, int piece) {
+    return &y[piece / kPerSlab][piece % kPerSlab * kPieceCols / 2];
+  }
+  MATMUX_DEVICE void sync() const { named_barrier(1 + consumer_, kWarpgroup); }
+  MATMUX_DEVICE u32 buffer(int piece) const {
+    return shared_address(shared_memory()) + kBufferOffset + (consumer_ * kBuffered + piece) * kPieceBytes;
+  }
+
+  /// From a place along wgmma's axes to one in c.
+  static MATMUX_DEVICE Index in_c(Index corner, int row, int col) {
+    return {int(corner.row) + (kSwap ? col : row), int(corner.col) + (kSwap ? row : col)};
+  }
+
+  static MATMUX_DEVICE Index piece_corner(Index corner, int piece) {
+    return in_c(corner, piece / kPerSlab * kSlabRows, piece % kPerSlab * kPieceCols);
+  }
+
+  /// What a line of wgmma's rows or columns contributes: a row of c its scale, a column its scale and bias.
+  template <bool kIsColumnOfC>
+  MATMUX_DEVICE Column line(Index corner, int offset) const {
+    if constexpr (!kIsColumnOfC)
+      return {epilogue_.row_scale(lesser(int(corner.row) + offset, p_.epilogue.m - 1)), 0};
+    const bool is_up = G.loop.gated && offset >= kOutCols;
+    const int n = lesser(int(corner.col) + offset - (is_up ? kOutCols : 0), p_.epilogue.n - 1);
+    return epilogue_.column(n + (is_up ? p_.epilogue.n : 0));
+  }
+
+  /// A thread has few rows but many columns, so the warpgroup fetches those together, into a table.
+  MATMUX_DEVICE void activate(Results& y, const Sum (&sums)[G.slabs][G.cols / 2], Index corner) const {
+    const Steps steps = epilogue_.steps();
+    const bool uses_table = AnyEpilogue::knowledge != Knowledge::all ||
+                            (kSwap ? steps.token_scale : steps.channel_scale || steps.has_bias);
+    Column* table = reinterpret_cast<Column*>(shared_memory() + kTableOffset) + consumer_ * G.cols;
+    Column rows[2 * G.slabs];
+#pragma unroll
+    for (int i = 0; i < 2 * G.slabs; ++i)
+      rows[i] = line<kSwap>(corner, i / 2 * kSlabRows + i % 2 * 8 + fragment_row());
+    if (uses_table) {
+      for (int col = threadIdx.x % kWarpgroup; col < G.cols; col += kWarpgroup)
+        table[col] = line<!kSwap>(corner, col);
+      sync();
+    }
+
+    const auto linear = [&](int slab, int i) {
+      const Column row = rows[2 * slab + i / 2 % 2];
+      const Column col = uses_table ? table[i / 4 * 8 + fragment_col() + i % 2] : line<!kSwap>(corner, 0);
+      return kSwap ? epilogue_.linear(sums[slab][i], col.scale, row)
+                   : epilogue_.linear(sums[slab][i], row.scale, col);
+    };
+#pragma unroll
+    for (int i = 0; i < kOutCols / 2; ++i) {
+#pragma unroll
+      for (int slab = 0; slab < G.slabs; ++slab) {
+        y[slab][i] = epilogue_.activate(linear(slab, i), G.loop.gated ? linear(slab, i + kOutCols / 2) : 0);
+      }
+    }
+  }
+
+  MATMUX_DEVICE void add_residual(Results& y) {
+    if constexpr (kHasResidual) {
+      residual_barrier(consumer_).wait(residual_phase_);
+      residual_phase_ ^= 1;
+    }
+    const bool is_bf16 = epilogue_.steps().out == DType::bf16;
+#pragma unroll
+    for (int piece = 0; piece < kPieces; ++piece) {
+      float* values = values_of(y, piece);
+#pragma unroll
+      for (int col = 0; col < kPieceCols; col += 8, values += 4) {
+        u32 pairs[2] = {};
+        if constexpr (kHasResidual) load_blocks<kSwap>(pairs, block_address(buffer(piece), col));
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const u16 bits = pairs[i / 2] >> i % 2 * 16;
+          values[i] = epilogue_.finish(values[i], is_bf16 ? to_float(Bf16{bits}) : to_float(F16{bits}));
+        }
+      }
+    }
+  }
+
+  /// Inside c the calls are unconditional, so that the loads of all of them can be in flight together.
+  MATMUX_DEVICE void map(Results& y, Index corner) const {
+    const auto is_inside = [&](Index at) { return at.row < p_.epilogue.m && at.col < p_.epilogue.n; };
+    const auto each = [&](bool checks) {
+#pragma unroll
+      for (int i = 0; i < kOutCols / 2; ++i) {
+#pragma unroll
+        for (int slab = 0; slab < G.slabs; ++slab) {
+          const Index first = in_c(corner, fragment_row(), fragment_col());
+          const Index step = in_c({}, slab * kSlabRows + i / 2 % 2 * 8, i / 4 * 8 + i % 2);
+          const Index at{first.row + step.row, first.col + step.col};
+          if (!checks || is_inside(at)) y[slab][i] = hooks_.map(at, y[slab][i]);
+        }
+      }
+    };
+    if (is_inside(in_c(corner, G.slabs * kSlabRows - 1, kOutCols - 1))) {
+      each(false);
+    } else {
+      each(true);
+    }
+    __syncwarp();
+  }
+
+  /// The lane with the bit clear gives its `high` for its partner's `low`.
+  static MATMUX_DEVICE void trade(float& low, float& high, u32 bit) {
+    const bool is_upper = (lane() & bit) != 0;
+    const float received = __shfl_xor_sync(~0U, is_upper ? low : high, bit);
+    low = is_upper ? received : low;
+    high = is_upper ? high : received;
+  }
+
+  /// Lanes trade values until each has four neighbours along N. Unswapped, two lanes share two blocks of
+  /// eight columns; swapped, four lanes transpose their four values.
+  MATMUX_DEVICE void sink(const Results& y, Index corner) const {
+    static_assert(!kHasResidual && (kSwap || kOutCols % 16 == 0));
+    const u32 warp_row = threadIdx.x / 32 % 4 * 16;
+    const Index first =
+        kSwap ? in_c(corner, warp_row + (lane() & 8) + lane() / 16 * 4, fragment_col() + lane() / 4 % 2)
+              : in_c(corner, fragment_row(), lane() % 2 * 8 + lane() % 4 / 2 * 4);
+    const int rows_left = p_.epilogue.m - int(first.row);
+    const int cols_left = p_.epilogue.n - int(first.col);
+#pragma unroll
+    for (int i = 0; i < G.slabs * kOutCols / 8; ++i) {
+      const int slab = i / (kOutCols / 8), four = i % (kOutCols / 8);
+      const float* from = &y[slab][kSwap ? 4 * four : four / 2 * 8 + four % 2 * 2];
+      Vec<4> v{{from[0], from[1], from[kSwap ? 2 : 4], from[kSwap ? 3 : 5]}};
+      if constexpr (kSwap) {
+        trade(v[0], v[1], 4);
+        trade(v[2], v[3], 4);
+      }
+      trade(v[0], v[2], kSwap ? 8 : 1);
+      trade(v[1], v[3], kSwap ? 8 : 1);
+      const Index step =
+          in_c({}, slab * kSlabRows + (kSwap ? 0 : four % 2 * 8), kSwap ? four * 8 : four / 2 * 16);
+      if (step.row < rows_left && step.col < cols_left)
+        hooks_.sink({first.row + step.row, first.col + step.col}, v);
+    }
+    sync();  // the table may now be refilled
+  }
+
+  MATMUX_DEVICE void store(Results& y, Index corner) const {
+#pragma unroll
+    for (int first = 0; first < kPieces; first += kBuffered) {
+      const int count = lesser(int{kBuffered}, kPieces - first);
+      if constexpr (!kHasResidual) {
+        finish();
+        sync();
+      }
+#pragma unroll
+      for (int i = 0; i < count; ++i) stage(values_of(y, first + i), buffer(i));
+      publish_to_tma();
+      sync();
+      if (is_leader()) {
+#pragma unroll
+        for (int i = 0; i < count; ++i) {
+          const Index at = piece_corner(corner, first + i);
+          tma_store(p_.c_pieces, at.col, at.row, buffer(i));
+        }
+        commit_tma_stores();
+      }
+      __syncwarp();
+    }
+  }
+
+  /// Where, in a piece laid out as c is, lies the row that this lane names for a warp's 16 x 8 at `col`.
+  /// TMA's swizzle permutes the 16-byte chunks of each 128 bytes by the number of those.
+  static MATMUX_DEVICE u32 block_address(u32 piece, int col) {
+    const auto swizzle = [](u32 offset) { return offset ^ (offset / 128 % (kPitch / 16) * 16); };
+    const u32 block_row = threadIdx.x / 32 % 4 * 16 + (lane() & 8);
+    if constexpr (kSwap) return piece + col * kPitch + swizzle(lane() % 8 * kPitch + block_row * 2);
+    return piece + (swizzle((block_row + lane() % 8) * kPitch) ^ u32(col * 2));
+  }
+
+  MATMUX_DEVICE void stage(const float* values, u32 piece) const {
+    const auto pair = [&](const float* two) {
+      return epilogue_.steps().out == DType::bf16 ? pack<Bf16>(two[0], two[1]) : pack<F16>(two[0], two[1]);
+    };
+#pragma unroll
+    for (int col = 0; col < kPieceCols; col += 8, values += 4)
+      store_blocks<kSwap>(block_address(piece, col), pair(values), pair(values + 2));
+  }
+
+  const Params& p_;
+  const AnyEpilogue& epilogue_;
+  const Hooks& hooks_;
+  u32 consumer_;
+  u32 residual_phase_ = 0;
+};
+
+}  // namespace matmux::sm90

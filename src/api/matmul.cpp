@@ -1,0 +1,62 @@
+#include "api/state.hpp"
+#include "plan/sm90.hpp"
+#include "support/fail.hpp"
+
+namespace matmux {
+namespace {
+
+/// The fused kernels that were compiled for this problem, once its operands are aligned, and for this device.
+std::vector<Config> usable(const detail::FusedKernels& fused, Problem problem, Backend& backend) {
+  problem.a.layout = problem.b.layout = Layout::aligned;
+  std::vector<Config> configs;
+  for (const detail::FusedKernel& kernel : fused.products) {
+    const bool stores_so =
+        kernel.config.family != Family::sm90_persistent || kernel.store == sm90::store_for(problem);
+    const bool has_the_types = kernel.loop == problem.mainloop() && kernel.takes(problem);
+    if (stores_so && has_the_types && backend.can_run(fused, kernel)) configs.push_back(kernel.config);
+  }
+  return configs;
+}
+
+void check_lambdas(const detail::ErasedHooks& hooks, const Device& device) {
+  if (device.platform == Platform::cpu && hooks.run_on_host == nullptr) {
+    fail(ErrorKind::argument,
+         "matmul: the hooks are __device__ lambdas, but the context's device is the CPU");
+  }
+  if (device.platform != Platform::cpu && hooks.kernels == nullptr) {
+    fail(ErrorKind::argument,
+         "matmul: on {}, hooks must be __device__ lambdas (see matmux/fused.cuh) or source text, but they "
+         "are plain lambdas",
+         device.name);
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<const Launcher> Context::State::launcher(const Problem& problem,
+                                                         const detail::FusedKernels* fused) {
+  if (problem.m == 0 || problem.n == 0) return nullptr;
+  if (problem.hooks.are_compiled && fused == nullptr && backend->device().platform != Platform::cpu) {
+    fail(ErrorKind::argument,
+         "prepare: a problem with lambdas is prepared by its first call, which brings them");
+  }
+  return launchers.get(problem, fused, [&] {
+    const std::vector<Config> configs =
+        fused != nullptr ? usable(*fused, problem, *backend) : std::vector<Config>{};
+    return backend->prepare(problem, plan(problem, backend->device(), tuning, configs), fused);
+  });
+}
+
+void detail::matmul(const View& c, const ConstView& a, const ConstView& b, const Context& context,
+                    const Options& options, const ErasedHooks* hooks) {
+  if (hooks != nullptr) check_lambdas(*hooks, context.device());
+  Problem problem = Problem::of(
+      c, a, b, options, hooks != nullptr ? HookForms{hooks->has_map, hooks->has_sink, true} : HookForms{});
+  // The fused kernels always promote, and fast_accum only permits less.
+  if (hooks != nullptr) problem.fast_accum = false;
+  if (const auto launcher = context.state_->launcher(problem, hooks != nullptr ? hooks->kernels : nullptr)) {
+    (*launcher)({c, a, b, options, hooks});
+  }
+}
+
+}  // namespace matmux

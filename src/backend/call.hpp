@@ -1,0 +1,46 @@
+// A call's arguments on their way from the interface to a kernel's parameters.
+#pragma once
+
+#include "matmux/device/common/epilogue.hpp"
+#include "matmux/hooks.hpp"
+#include "matmux/quantize.hpp"
+
+namespace matmux {
+
+template <class Void>
+Strided<Void> strided(const BasicView<Void>& view) {
+  return {view.data, view.row_stride, view.col_stride};
+}
+
+/// One validated, non-empty product.
+struct Call {
+  const View& c;
+  const ConstView& a;
+  const ConstView& b;
+  const Options& options;
+  const detail::ErasedHooks* lambdas;
+
+  [[nodiscard]] EpilogueParams epilogue(const Problem& problem) const;
+  [[nodiscard]] BlockScales block_scales() const;
+};
+
+/// For a kernel that leaves its bare sums in `planes`, for a reducer.
+EpilogueParams no_epilogue(const Problem& kernel_problem, void* planes);
+
+/// One validated, non-empty quantisation.
+struct QuantizeCall {
+  const View& q;
+  const View& scale;
+  const ConstView& x;
+  const QuantizeOptions& options;
+  Quantization form;
+
+  [[nodiscard]] QuantizeParams params() const {
+    return {strided(x),     strided(options.norm_weight.value_or(ConstView{})),
+            strided(q),     strided(scale),
+            x.rows,         x.cols,
+            options.epsilon};
+  }
+};
+
+}  // namespace matmux

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <mutex>
+
+#include "backend/cuda/driver.hpp"
+#include "jit/compiler.hpp"
+
+namespace matmux::cuda {
+
+/// Lets this thread load a kernel or make a pool without spoiling a graph capture that is under way.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { exchange_(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { exchange_(&mode_); }
+
+ private:
+  decltype(Driver::cuThreadExchangeStreamCaptureMode) exchange_ = driver().cuThreadExchangeStreamCaptureMode;
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
+/// A GPU's primary context, loaded kernels and pool of scratch memory. They last until the process ends,
+/// since a caller's graph, or work in a stream, may outlive every Context.
+class Gpu {
+ public:
+  static Gpu& get(CUdevice handle);
+  explicit Gpu(CUdevice handle);
+
+  [[nodiscard]] CUcontext context() const { return context_; }
+  [[nodiscard]] bool overlaps_launches() const { return overlaps_launches_; }
+
+  /// Threads that want one kernel share one compilation, and others are not held up by it.
+  CUfunction kernel(const jit::Source& source, const std::function<std::string()>& compile);
+
+  /// Lets a kernel have all the shared memory that there is.
+  void grant_shared_memory(CUfunction function) const;
+
+  /// Memory for the work that `stream` is given until the result is destroyed. Under capture it is the
+  /// graph's own.
+  std::shared_ptr<void> borrow(std::size_t bytes, CUstream stream);
+
+ private:
+  struct Slot {
+    std::mutex mutex;
+    CUfunction function = nullptr;
+  };
+
+  CUdevice handle_;
+  CUcontext context_ = nullptr;
+  bool overlaps_launches_;
+  std::mutex mutex_;
+  std::map<std::string, Slot> kernels_;
+  std::once_flag has_pool_;
+  CUmemoryPool pool_ = nullptr;
+};
+
+int attribute_of(CUdevice handle, CUdevice_attribute which);
+
+}  // namespace matmux::cuda

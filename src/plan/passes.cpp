@@ -1,0 +1,73 @@
+#include "plan/passes.hpp"
+
+#include <algorithm>
+#include <climits>
+
+namespace matmux {
+namespace {
+
+constexpr std::int64_t kScratchAlignment = 256;
+constexpr std::int64_t kFewestStripsASplit = 2;
+constexpr double kPassUs = 4;  // a launch, and borrowing the memory
+
+bool repacks(const Config& config, const Operand& operand) {
+  return config.repack && operand.layout != Layout::aligned;
+}
+
+/// Saturates far above any limit, and far below overflow.
+std::int64_t rounded_bytes(double bytes) {
+  return round_up(static_cast<std::int64_t>(std::min(bytes, 0x1p60)), kScratchAlignment);
+}
+
+}  // namespace
+
+std::int64_t split_count(std::int64_t strips, std::int64_t most) {
+  return strips <= 1 ? 1 : ceil_div(strips, ceil_div(strips, std::max<std::int64_t>(most, 1)));
+}
+
+Problem kernel_problem(const Config& config, const Problem& problem) {
+  Problem seen = problem;
+  if (config.repack) seen.a.layout = seen.b.layout = Layout::aligned;
+  if (config.planes > 0) {
+    seen.steps = {.out = problem.mainloop().sum_type(), .in_fours = problem.n % 4 == 0};
+    seen.c_is_aligned = seen.steps.in_fours;
+    seen.hooks = {};
+  }
+  return seen;
+}
+
+Scratch scratch_for(const Config& config, const Problem& p) {
+  const std::int64_t pitch = round_up(p.k * size_of(p.a.type), 128);
+  return {.line_pitch = pitch / size_of(p.a.type),
+          .a_bytes = repacks(config, p.a) ? rounded_bytes(double(p.m) * double(pitch)) : 0,
+          .b_bytes = repacks(config, p.b) ? rounded_bytes(double(p.n) * double(pitch)) : 0,
+          .plane_bytes = rounded_bytes(4.0 * config.planes * double(p.m) * double(p.n))};
+}
+
+double passes_us(const Config& config, const Problem& problem, const Device& device) {
+  constexpr double efficiency = 0.6;
+  const Scratch scratch = scratch_for(config, problem);
+  double us = 0;
+  for (const std::int64_t bytes : {scratch.a_bytes, scratch.b_bytes, scratch.plane_bytes}) {
+    if (bytes > 0) us += kPassUs + 2 * double(bytes) / (memory_bytes_per_us(device) * efficiency);
+  }
+  return us + 0.05 * config.planes;  // a thread adds its planes one after another
+}
+
+std::optional<Config> with_planes(Config config, const Problem& problem, const Device& device) {
+  const FamilyRules& rules = rules_of(config.family);
+  if (rules.strip == nullptr) return std::nullopt;
+  const Tiling& t = config.tiling;
+  const std::int64_t strips = ceil_div(problem.k, rules.strip(t, problem));
+  // Counted in whole tiles: a kernel that narrows its tiles to fill the device does better with deep ones.
+  const std::int64_t tiles = ceil_div(problem.m, t.m) * ceil_div(problem.n, t.n);
+  const std::int64_t most_splits = std::min<std::int64_t>(
+      {std::int64_t{device.units} * rules.blocks_per_unit / std::max<std::int64_t>(tiles, 1),
+       strips / kFewestStripsASplit, problem.split_k.value_or(INT_MAX)});
+  const std::int64_t splits = split_count(strips, most_splits / t.split_k * t.split_k);
+  if (splits % t.split_k != 0 || splits / t.split_k < 2) return std::nullopt;
+  config.planes = static_cast<int>(splits / t.split_k);
+  return config;
+}
+
+}  // namespace matmux

@@ -1,0 +1,161 @@
+#include <cmath>
+#include <random>
+
+#include "tests/fixtures.hpp"
+
+namespace matmux::test {
+namespace {
+
+using bench::element;
+using bench::Placement;
+
+class Quantize : public OnEachDevice {
+ protected:
+  Mirrored scales_for(Granularity granularity, std::int64_t m, std::int64_t k,
+                      const Placement& placement = {}) {
+    return {context(),
+            DType::f32,
+            granularity == Granularity::tensor ? 1 : m,
+            granularity == Granularity::group ? ceil_div(k, 128) : 1,
+            placement,
+            64};
+  }
+
+  void run(Mirrored& q, Mirrored& scale, const Mirrored& x, const QuantizeOptions& options) {
+    quantize(q.device(), scale.device(), x.device(), context(), options);
+    q.download();
+    scale.download();
+    EXPECT_TRUE(q.surroundings_intact() && scale.surroundings_intact());
+  }
+};
+
+MATMUX_ON_EACH_DEVICE(Quantize);
+
+std::vector<double> normalised(const ConstView& x, std::int64_t row, const std::optional<ConstView>& weight,
+                               double epsilon) {
+  std::vector<double> values = bench::row_of(x, row);
+  const double rms = std::sqrt(bench::dot(values, values).value / double(x.cols) + epsilon);
+  for (std::int64_t k = 0; weight && k < x.cols; ++k) values[k] *= element(*weight, 0, k) / rms;
+  return values;
+}
+
+/// Each scale must be its elements' largest magnitude over the type's, and each element the nearest to x /
+/// scale.
+void expect_quantised(const ConstView& q, const ConstView& scale, const std::vector<std::vector<double>>& x,
+                      bool is_static) {
+  const double largest = q.type == DType::e4m3 ? 448 : q.type == DType::e5m2 ? 57344 : 127;
+  const auto tolerance =
+      bench::Tolerance::rounding(Problem{.steps = {.out = q.type == DType::i8 ? DType::f32 : q.type}}, false);
+  std::vector<double> peaks(scale.rows * scale.cols);
+  for (std::int64_t i = 0; i < q.rows * q.cols; ++i) {
+    const std::int64_t m = i / q.cols;
+    const std::int64_t k = i % q.cols;
+    const std::int64_t at = m % scale.rows * scale.cols + k / 128 % scale.cols;
+    peaks[at] = std::max(peaks[at], std::abs(x[m][k]));
+    const double wanted = x[m][k] / element(scale, at / scale.cols, at % scale.cols);
+    if (q.type == DType::i8) {
+      ASSERT_NEAR(element(q, m, k), std::clamp(wanted, -128.0, 127.0), 0.501);
+    } else {
+      ASSERT_EQ(tolerance.judge(element(q, m, k), {wanted, 0, 4 * std::abs(wanted)}, m, k), kRight);
+    }
+  }
+  for (std::int64_t at = 0; at < std::ssize(peaks) && !is_static; ++at) {
+    ASSERT_NEAR(element(scale, at / scale.cols, at % scale.cols), peaks[at] / largest,
+                1e-5 * peaks[at] / largest + 1e-37);
+  }
+}
+
+TEST_P(Quantize, RandomFormsShapesAndLayouts) {
+  constexpr std::array inputs{DType::bf16, DType::f16, DType::f32};
+  constexpr std::array outputs{DType::e4m3, DType::e5m2, DType::i8};
+  std::mt19937 random(13);
+  const auto below = [&](int limit) { return static_cast<std::int64_t>(random() % limit); };
+  const auto normal = [&](std::int64_t, std::int64_t) {
+    return std::normal_distribution<float>(0, 3)(random);
+  };
+  for (int round = 0; round < 32; ++round) {
+    SCOPED_TRACE(round);
+    const bool is_aligned = round / 8 % 2 == 0;
+    const std::int64_t m = round % 7 == 0 ? 1 : 1 + below(round % 3 == 0 ? 200 : 9);
+    const std::int64_t k = round_up(1 + below(m < 10 ? 40000 : 1500), is_aligned ? 8 : 1);
+    const Placement placement = is_aligned ? Placement{} : Placement{below(2) == 0, true, false, 1, 1};
+    QuantizeOptions options{.granularity = static_cast<Granularity>(round % 4 % 3),
+                            .static_scale = round % 4 == 3,
+                            .epsilon = 0.5F};
+
+    Mirrored x(context(), inputs[below(3)], m, k, placement);
+    Mirrored weight(context(), inputs[below(3)], 1, k, placement);
+    Mirrored q(context(), outputs[below(3)], m, k, placement, 64);
+    Mirrored scale = scales_for(options.granularity, m, k, {.transposed = below(2) == 0});
+    x.fill(normal);
+    weight.fill(normal);
+    if (options.static_scale) scale.fill([](auto, auto) { return 0.02F; });
+    if (round / 4 % 2 == 1) options.norm_weight = weight.device();
+    run(q, scale, x, options);
+
+    std::vector<std::vector<double>> wanted(m);
+    for (std::int64_t row = 0; row < m; ++row) {
+      wanted[row] = normalised(x.host(), row,
+                               options.norm_weight ? std::optional<ConstView>(weight.host()) : std::nullopt,
+                               options.epsilon);
+    }
+    expect_quantised(q.host(), scale.host(), wanted, options.static_scale);
+  }
+}
+
+TEST_P(Quantize, ZerosStayZerosAndANanStaysVisible) {
+  const Mirrored x = matrix(DType::bf16, 3, 256, [](auto row, auto k) {
+    return row == 0 ? 0 : row == 1 && k == 5 ? NAN : 2;
+  });
+  for (const DType type : {DType::e4m3, DType::i8}) {
+    for (const Granularity granularity : {Granularity::token, Granularity::group}) {
+      Mirrored q(context(), type, 3, 256);
+      Mirrored scale = scales_for(granularity, 3, 256);
+      run(q, scale, x, {.granularity = granularity});
+      const auto restored = [&](int row, int k) {
+        return element(q.host(), row, k) * element(scale.host(), row, 0);
+      };
+      EXPECT_EQ(restored(0, 7), 0);
+      EXPECT_GT(element(scale.host(), 0, 0), 0);
+      EXPECT_TRUE(std::isnan(restored(1, 5)));
+      EXPECT_NEAR(restored(2, 5), 2, 1e-6);
+    }
+  }
+}
+
+TEST_P(Quantize, MoreThanTwoToTheThirtyOneElements) {
+  constexpr std::int64_t m = 65536;
+  constexpr std::int64_t k = 34816;
+  Mirrored last = matrix(DType::bf16, 1, k, [](auto, auto col) { return float(col % 15 - 7); });
+  const Buffer x = context().allocate(m * k * sizeof(Bf16));
+  const Buffer q = context().allocate(m * k);
+  const ConstView input{x.get(), DType::bf16, m, k};
+  const View output{q.get(), DType::e4m3, m, k};
+  Mirrored scale = scales_for(Granularity::token, m, k);
+  context().upload(const_cast<void*>(input.address(m - 1, 0)), last.host().data, k * sizeof(Bf16));
+  quantize(output, scale.device(), input, context());
+  scale.download();
+  std::vector<E4m3> row(k);
+  context().download(row.data(), output.address(m - 1, 0), k);
+  for (std::int64_t col = 0; col < k; ++col)
+    ASSERT_EQ(to_float(row[col]) * element(scale.host(), m - 1, 0), col % 15 - 7);
+}
+
+TEST_P(Quantize, MistakesAreNamed) {
+  const Mirrored x(context(), DType::bf16, 4, 300);
+  const Mirrored q(context(), DType::e4m3, 4, 300);
+  const Mirrored scale = scales_for(Granularity::token, 4, 300);
+  const auto error = [&](const View& to, const QuantizeOptions& options) {
+    return error_of([&] { quantize(to, scale.device(), x.device(), context(), options); });
+  };
+  EXPECT_THAT(error(q.device(), {.granularity = Granularity::group}),
+              HasSubstr("scale must be (4,3), but it is (4,1)"));
+  EXPECT_THAT(error(x.device(), {}), HasSubstr("q must be e4m3 or e5m2 or i8, but it is bf16"));
+  EXPECT_THAT(error({x.device().data, DType::i8, 4, 300}, {}), HasSubstr("q must not overlap x"));
+  EXPECT_THAT(error(q.device(), {.static_scale = true}), HasSubstr("whole tensor"));
+  EXPECT_THAT(error(q.device(), {.norm_weight = x.device()}), HasSubstr("norm_weight must be (1,300)"));
+  EXPECT_THAT(error(q.device(), {.epsilon = -1}), HasSubstr("epsilon"));
+}
+
+}  // namespace
+}  // namespace matmux::test

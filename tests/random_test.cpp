@@ -1,0 +1,112 @@
+// The seeded random half of the shared correctness suite: type x layout x scale x epilogue x shape x config.
+#include <fmt/format.h>
+
+#include <random>
+
+#include "tests/fixtures.hpp"
+
+namespace matmux::test {
+namespace {
+
+using bench::Placement;
+using bench::Scaling;
+
+constexpr unsigned kCasesABatch = 250;
+
+class Generator {
+ public:
+  explicit Generator(unsigned seed) : random_(seed) {}
+
+  Case any_case() {
+    const DType input = one_in(3) ? DType::e4m3 : among(kInputDTypes);
+    Case spec{extent(300), extent(640), extent(1400), input,
+              is_fp8(input) && one_in(3) ? among(std::array{DType::e4m3, DType::e5m2}) : input};
+    spec.values = one_in(2) ? Values::normal : Values::small_integers;
+    spec.seed = random_();
+    if (one_in(2)) spec.n = round_up(spec.n, among(std::array{8, 16, 256}));
+    spec.fast_accum = is_fp8(input) && one_in(4);
+    spec.tf32 = input == DType::f32 && one_in(2);
+    if (one_in(3)) spec.a = any_placement();
+    if (one_in(3)) spec.b = any_placement();
+    if (one_in(4)) spec.c = any_placement();
+    if (one_in(2)) spec.extras = any_placement();
+
+    if (input == DType::i8 && one_in(3)) {
+      spec.c_type = DType::i32;
+      spec.scale_a = spec.scale_b = Scaling::none;
+    } else {
+      add_steps(spec);
+    }
+    return spec;
+  }
+
+  /// Small shapes would otherwise meet only the small tiles.
+  std::optional<Config> any_config(const Problem& problem, const Device& device) {
+    std::vector<Candidate> candidates = plan(problem, device).candidates;
+    std::erase_if(candidates, [](const Candidate& candidate) { return !candidate.refusal.empty(); });
+    return one_in(3) ? std::nullopt : std::optional(among(candidates).config);
+  }
+
+ private:
+  std::int64_t below(std::int64_t limit) { return static_cast<std::int64_t>(random_() % limit); }
+  bool one_in(int odds) { return below(odds) == 0; }
+  std::int64_t extent(int largest) { return 1 + below(1 + below(largest)); }
+
+  template <class Range>
+  typename Range::value_type among(const Range& range) {
+    return range[below(std::ssize(range))];
+  }
+
+  Placement any_placement() {
+    if (one_in(2)) return {.transposed = one_in(2), .padding = 16 * below(2)};
+    return {one_in(2), one_in(2), one_in(4), below(3), below(3), one_in(4) ? 2 : 1};
+  }
+
+  void add_steps(Case& spec) {
+    constexpr std::array wide{DType::bf16, DType::f16, DType::f32};
+    constexpr std::array scalings{Scaling::none, Scaling::number, Scaling::tensor,
+                                  Scaling::line, Scaling::line,   Scaling::block};
+    spec.c_type = one_in(2) ? DType::bf16 : among(kFloatDTypes);
+    spec.scale_a = among(scalings);
+    spec.scale_b = among(scalings);
+    if (one_in(2)) spec.bias = among(wide);
+    if (one_in(2)) spec.activation = one_in(3) ? Activation::swiglu : static_cast<Activation>(1 + below(4));
+    if (spec.activation == Activation::swiglu) spec.n = round_up(spec.n, 2);
+    if (one_in(2)) spec.residual = is_fp8(spec.c_type) || one_in(3) ? among(wide) : spec.c_type;
+    spec.residual_is_c = spec.residual == spec.c_type && one_in(2);
+    if (one_in(4)) spec.out_scale = one_in(2) ? Scaling::number : Scaling::tensor;
+  }
+
+  std::mt19937 random_;
+};
+
+class Random : public DeviceTest, public testing::WithParamInterface<std::tuple<const char*, unsigned>> {
+ protected:
+  void SetUp() override { open(std::get<0>(GetParam())); }
+};
+
+INSTANTIATE_TEST_SUITE_P(
+    On, Random, testing::Combine(testing::Values("cpu", "cuda"), testing::Range(0U, 2000 / kCasesABatch)),
+    [](const auto& test) { return fmt::format("{}_{}", std::get<0>(test.param), std::get<1>(test.param)); });
+
+TEST_P(Random, Cases) {
+  const unsigned first_seed = std::get<1>(GetParam()) * kCasesABatch;
+  std::vector<Trial> trials;
+  std::vector<Problem> problems;
+  for (unsigned seed = first_seed; seed < first_seed + kCasesABatch; ++seed) {
+    Generator generator(seed);
+    Problem& problem = problems.emplace_back(trials.emplace_back(context(), generator.any_case()).problem());
+    problem.config = generator.any_config(problem, context().device());
+  }
+  context().prepare(problems);
+  for (unsigned i = 0; i < kCasesABatch; ++i) {
+    SCOPED_TRACE(fmt::format("seed {}: {} by {}", first_seed + i, describe(problems[i]),
+                             name_of(plan(problems[i], context().device()).config)));
+    EXPECT_EQ(trials[i].run(
+                  {.pdl = static_cast<Pdl>(i % 5), .constant_b = i % 2 == 0, .config = problems[i].config}),
+              kRight);
+  }
+}
+
+}  // namespace
+}  // namespace matmux::test

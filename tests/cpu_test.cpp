@@ -11,8 +11,12 @@ TEST(Cpu, EveryInstructionSetOfThisMachineIsRight) {
     hwy::SetSupportedTargetsForTest(instruction_set);
     EXPECT_THAT(context.compiler(), HasSubstr(hwy::TargetName(instruction_set)));
     for (const DType type : kInputDTypes) {
-      for (const std::int64_t m : {3, 21})
-        EXPECT_EQ(Trial(context, {m, 50, 1111, type}).run(), kRight) << context.compiler();
+      for (const std::int64_t m : {3, 21}) {
+        for (const bool is_n_by_k : {true, false}) {
+          const Case spec{.m = m, .n = 50, .k = 1111, .a_type = type, .b = {.transposed = is_n_by_k}};
+          EXPECT_EQ(Trial(context, spec).run(), kRight) << context.compiler();
+        }
+      }
     }
   }
   hwy::SetSupportedTargetsForTest(0);

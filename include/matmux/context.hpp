@@ -20,10 +20,9 @@ struct ContextOptions {
   std::filesystem::path tuning_table{};
   /// MATMUX_CACHE_DIR; by default matmux/ in the user's cache directory.
   std::filesystem::path cache_directory{};
+  /// Rows that take precedence over all others.
+  std::vector<TuningRow> tuning_rows{};
 };
-
-/// Device memory, freed with its last copy.
-using Buffer = std::shared_ptr<void>;
 
 /// Runs recorded work again, waits for it, and returns the seconds that it took on the device.
 using Replay = std::function<double()>;

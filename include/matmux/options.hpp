@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstddef>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -11,6 +13,20 @@ namespace matmux {
 
 /// A cudaStream_t or CUstream. Null is the legacy default stream. The CPU has no streams.
 using Stream = void*;
+
+/// Device memory, freed with its last copy.
+using Buffer = std::shared_ptr<void>;
+
+/// A caller's own source of scratch memory.
+class Allocator {
+ public:
+  /// Memory aligned to 256 bytes. The result is dropped as soon as the call is enqueued, so until `stream`
+  /// has run that call, only later work on `stream` may get the same memory.
+  virtual Buffer borrow(std::size_t bytes, Stream stream) = 0;
+
+ protected:
+  ~Allocator() = default;
+};
 
 /// A plain number, or FP32 values in the device's memory that are read each time the kernel runs.
 struct Scale {
@@ -58,7 +74,7 @@ struct Options {
   std::optional<int> split_k{};
   Pdl pdl = Pdl::automatic;
   /// A promise that b and scale_b have not been written since the last synchronisation, so that their loads
-  /// may start before the previous kernel ends.
+  /// may start before the previous kernel ends. It always holds directly after a quantize() of something else.
   bool constant_b = false;
   /// Lets Hopper keep an FP8 sum in its short accumulator.
   bool fast_accum = false;
@@ -72,6 +88,8 @@ struct Options {
   /// Bypasses the planner. A config that cannot serve the problem is an error.
   std::optional<Config> config{};
   Stream stream = nullptr;
+  /// Null stands for the library's own pool.
+  Allocator* allocator = nullptr;
 };
 
 }  // namespace matmux

@@ -3,7 +3,6 @@
 #include "backend/cuda/backend.hpp"
 #include "matmux/matmux.hpp"
 #include "support/fail.hpp"
-#include "support/parallel.hpp"
 #include "support/text.hpp"
 
 namespace matmux {
@@ -17,6 +16,7 @@ TuningTable tuning_for(const ContextOptions& options) {
     const TuningTable own = TuningTable::load(path);
     table.rows.insert(table.rows.end(), own.rows.begin(), own.rows.end());
   }
+  table.rows.insert(table.rows.end(), options.tuning_rows.begin(), options.tuning_rows.end());
   return table;
 }
 
@@ -57,10 +57,6 @@ const TuningTable& Context::tuning() const { return state_->tuning; }
 std::string Context::compiler() const { return state_->backend->compiler(); }
 const std::filesystem::path& Context::cache_directory() const { return state_->cache.directory(); }
 const std::vector<std::string>& Context::passed_over() const { return state_->passed_over; }
-
-void Context::prepare(std::span<const Problem> problems) const {
-  parallel_for(std::ssize(problems), [&](std::int64_t index) { state_->launcher(problems[index], nullptr); });
-}
 
 Buffer Context::allocate(std::size_t bytes) const { return state_->backend->allocate(bytes); }
 

@@ -1,6 +1,7 @@
 #include "backend/call.hpp"
 
 #include "plan/validate.hpp"
+#include "support/fail.hpp"
 
 namespace matmux {
 namespace {
@@ -36,6 +37,16 @@ BlockScales Call::block_scales() const {
   if (form_of_scale_b(options.scale_b, b) == ScaleForm::block)
     scales.b = strided(options.scale_b.tensor->transposed());
   return scales;
+}
+
+Buffer Call::callers_scratch(std::int64_t bytes) const {
+  if (options.allocator == nullptr || bytes == 0) return nullptr;
+  Buffer memory = options.allocator->borrow(static_cast<std::size_t>(bytes), options.stream);
+  if (!memory || reinterpret_cast<std::uintptr_t>(memory.get()) % 256 != 0) {
+    fail(ErrorKind::argument, "matmul: the allocator must give {} bytes aligned to 256, but it gave {}",
+         bytes, memory.get());
+  }
+  return memory;
 }
 
 EpilogueParams no_epilogue(const Problem& kernel_problem, void* planes) {

@@ -22,6 +22,9 @@ struct Call {
 
   [[nodiscard]] EpilogueParams epilogue(const Problem& problem) const;
   [[nodiscard]] BlockScales block_scales() const;
+
+  /// Scratch memory from the caller's allocator. Null if there is none, or if `bytes` is zero.
+  [[nodiscard]] Buffer callers_scratch(std::int64_t bytes) const;
 };
 
 /// For a kernel that leaves its bare sums in `planes`, for a reducer.

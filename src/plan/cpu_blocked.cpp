@@ -1,3 +1,5 @@
+#include "plan/cpu_blocked.hpp"
+
 #include <algorithm>
 
 #include "plan/family.hpp"
@@ -26,21 +28,23 @@ Schedule schedule(const Config& config, const Problem& p, const Device& device) 
           .split_depth = split_depth(config, t.k, p)};
 }
 
-/// A tile widens its part of each operand to FP32, which is cheaper while the result stays in L1.
+/// A tile widens its part of each operand, and memory is slow to start on each short run that it reads.
 double estimate_us(const Config& config, const Schedule& schedule, const Problem& p, const Device& device) {
-  constexpr double products_per_us = 30e3;
-  constexpr double widened_per_us = 8e3;
+  constexpr double products_per_us = 50e3;
+  constexpr double widened_per_us = 12e3;
+  constexpr double run_start = 256;  // as so many elements
   constexpr double gather_penalty = 8;
   const Tiling& t = config.tiling;
-  const auto rows = double(std::min<std::int64_t>(t.m, p.m));
-  const auto cols = double(std::min<std::int64_t>(t.n, p.n));
-  const auto widen = [&](double lines, const Operand& operand) {
-    const bool is_gathered = operand.layout == Layout::strided || operand.layout == Layout::transposed;
-    return lines * (is_gathered ? gather_penalty * (1 + 16 / std::max(lines, 1.0)) : 1);
+  const std::int64_t rows = std::min<std::int64_t>(t.m, p.m);
+  const std::int64_t cols = std::min<std::int64_t>(t.n, p.n);
+  const auto widen = [&](std::int64_t lines, const Operand& operand) {
+    if (operand.layout == Layout::strided) return double(lines) * gather_penalty;
+    return operand.layout == Layout::transposed ? double(lines) + run_start
+                                                : double(lines) * (1 + run_start / t.k);
   };
-  const double spill = (rows + cols) * t.k * sizeof(float) > 64 * 1024 ? 1.5 : 1;
-  const double per_k =
-      rows * cols / products_per_us + spill * (widen(rows, p.a) + widen(cols, p.b)) / widened_per_us;
+  const bool takes_dots = rows <= cpu::kMostDottedRows && p.b.layout != Layout::transposed;
+  const double per_k = double(rows * (takes_dots ? cols : round_up(cols, 64))) / products_per_us +
+                       (widen(rows, p.a) + widen(cols, p.b) * (takes_dots ? 0.5 : 1)) / widened_per_us;
   return double(ceil_div(schedule.blocks, device.units)) * double(std::min(schedule.split_depth, p.k) + 64) *
          per_k * (p.is_gated() ? 2 : 1);
 }
@@ -49,8 +53,9 @@ double estimate_us(const Config& config, const Schedule& schedule, const Problem
 
 FamilyRules cpu_blocked_rules() {
   const auto runs_on = [](const Device& d) { return d.platform == Platform::cpu; };
-  const std::vector<Tiling> tiles = {
-      {.m = 4, .n = 24, .k = 4096}, {.m = 64, .n = 48, .k = 1024}, {.m = 256, .n = 96, .k = 512}};
+  const std::vector<Tiling> tiles = {{.m = 8, .n = 32, .k = 4096},   {.m = 8, .n = 128, .k = 4096},
+                                     {.m = 8, .n = 512, .k = 128},   {.m = 96, .n = 64, .k = 1024},
+                                     {.m = 192, .n = 256, .k = 256}, {.m = 516, .n = 256, .k = 256}};
   return {Family::cpu_blocked, "cpu_blocked", "cpu", runs_on, tiles, refusal, 1, strip, schedule,
           estimate_us};
 }

@@ -36,7 +36,7 @@ void check_shapes(const ConstView& c, const ConstView& a, const ConstView& b, bo
   if (a.cols != b.rows) {
     fail(ErrorKind::argument, "matmul: a's columns must match b's rows, but a is ({},{}) and b is ({},{}){}",
          a.rows, a.cols, b.rows, b.cols,
-         a.cols == b.cols ? "; a weight stored (N,K) is passed as b.transposed()" : "");
+         a.cols == b.cols ? "; a weight stored (N,K) is passed transposed" : "");
   }
   const std::int64_t cols = is_gated ? b.cols / 2 : b.cols;
   if (c.rows != a.rows || c.cols != cols) {

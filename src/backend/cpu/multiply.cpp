@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <functional>
 #include <vector>
 
 #include "backend/cpu/kernels.hpp"
@@ -12,6 +13,24 @@ using std::int64_t;
 
 constexpr double kProductsWorthThreads = 1 << 18;
 
+/// A tile's sums, from zero.
+template <class Sum>
+class Sums {
+ public:
+  Sums(int64_t rows, int64_t cols) : rows_(rows), cols_(cols), values_(rows * pitch_for(cols)) {}
+
+  [[nodiscard]] View view() { return {values_.data(), dtype_of<Sum>(), rows_, cols_, pitch_for(cols_)}; }
+  [[nodiscard]] Sum* row(int64_t index) { return values_.data() + index * pitch_for(cols_); }
+
+ private:
+  int64_t rows_, cols_;
+  std::vector<Sum> values_;
+};
+
+struct Tile {
+  int64_t m, n, rows, cols;
+};
+
 /// One call. A tile's sums come from the operands or, under split-K, from the planes that an earlier pass
 /// filled.
 template <class Sum>
@@ -23,19 +42,21 @@ class Product {
         depth_(schedule.split_depth),
         call_(call),
         params_(call.epilogue(problem)),
-        scales_(call.block_scales()) {}
+        a_{call.a, call.block_scales().a, 1, kScaleBlock},
+        b_{Piece{call.b.transposed(), call.block_scales().b, kScaleBlock, kScaleBlock}.transposed()} {}
 
   void run() {
-    planes_.resize(config_.planes * problem_.m * problem_.n);
-    for_each_tile(problem_.n, config_.planes,
-                  [&](int64_t plane, int64_t m, int64_t n, int64_t rows, int64_t cols) {
-                    sum(plane_view(plane).block(m, n, rows, cols), m, n, plane * depth_,
-                        std::min(problem_.k, (plane + 1) * depth_));
-                  });
-    for_each_tile(problem_.c_cols(), 1, [&](int64_t, int64_t m, int64_t n, int64_t rows, int64_t cols) {
-      const std::vector<Sum> gates = whole_sums(m, n, rows, cols);
-      finish(m, n, cols, gates,
-             problem_.is_gated() ? whole_sums(m, problem_.c_cols() + n, rows, cols) : std::vector<Sum>{});
+    const int64_t elements = config_.planes * problem_.m * problem_.n;
+    planes_ = call_.callers_scratch(elements * int64_t{sizeof(Sum)});
+    if (!planes_ && elements > 0) planes_ = std::shared_ptr<Sum[]>(new Sum[elements]);
+    for_each_tile(problem_.n, config_.planes, [&](int64_t plane, const Tile& tile) {
+      Sums<Sum> sums = sum(tile, plane * depth_, std::min(problem_.k, (plane + 1) * depth_));
+      for (int64_t row = 0; row < tile.rows; ++row)
+        std::copy_n(sums.row(row), tile.cols, in_plane(plane, tile.m + row, tile.n));
+    });
+    for_each_tile(problem_.c_cols(), 1, [&](int64_t, const Tile& tile) {
+      const Tile ups{tile.m, problem_.c_cols() + tile.n, problem_.is_gated() ? tile.rows : 0, tile.cols};
+      finish(tile, whole_sums(tile), whole_sums(ups));
     });
   }
 
@@ -44,61 +65,67 @@ class Product {
   void for_each_tile(int64_t width, int64_t planes, const Task& task) const {
     const Tiling& t = config_.tiling;
     const int64_t tiles_m = ceil_div(problem_.m, t.m);
+    const int64_t height = ceil_div(problem_.m, tiles_m);  // equal shares keep the threads equally busy
     const int64_t tiles = tiles_m * ceil_div(width, t.n);
     const auto run_tile = [&](int64_t index) {
-      const int64_t m = index % tiles_m * t.m;
+      const int64_t m = index % tiles_m * height;
       const int64_t n = index % tiles / tiles_m * t.n;
-      task(index / tiles, m, n, std::min<int64_t>(t.m, problem_.m - m), std::min<int64_t>(t.n, width - n));
+      task(index / tiles, Tile{m, n, std::min(height, problem_.m - m), std::min<int64_t>(t.n, width - n)});
     };
     parallel_for(tiles * planes, run_tile,
-                 double(problem_.m) * double(width) * double(problem_.k + 16) > kProductsWorthThreads);
+                 double(problem_.m + 2) * double(width) * double(problem_.k + 16) > kProductsWorthThreads);
   }
 
-  View plane_view(int64_t plane) {
-    return view(&planes_[plane * problem_.m * problem_.n], problem_.m, problem_.n);
+  [[nodiscard]] Sum* in_plane(int64_t plane, int64_t m, int64_t n) const {
+    return static_cast<Sum*>(planes_.get()) + (plane * problem_.m + m) * problem_.n + n;
   }
 
-  void sum(const View& tile, int64_t m, int64_t n, int64_t begin, int64_t end) const {
-    if (begin == end) return;  // the operands may be null, and the sums are zero already
-    const Lines a{call_.a.block(m, begin, tile.rows, end - begin), scales_.a, 1, m, begin};
-    const Lines b{call_.b.transposed().block(n, begin, tile.cols, end - begin), scales_.b, kScaleBlock, n,
-                  begin};
-    sum_tile(tile, a, b, config_.tiling.k);
-  }
-
-  std::vector<Sum> whole_sums(int64_t m, int64_t n, int64_t rows, int64_t cols) {
-    std::vector<Sum> sums(rows * cols);
-    if (config_.planes == 0) sum(view(sums.data(), rows, cols), m, n, 0, problem_.k);
-    for (int plane = 0; plane < config_.planes; ++plane) {
-      for (int64_t i = 0; i < rows * cols; ++i)
-        sums[i] += *static_cast<Sum*>(plane_view(plane).address(m + i / cols, n + i % cols));
+  [[nodiscard]] Sums<Sum> sum(const Tile& tile, int64_t begin, int64_t end) const {
+    Sums<Sum> sums(tile.rows, tile.cols);
+    if (begin < end && tile.rows > 0) {  // otherwise the operands may be null
+      add_product(sums.view(), a_.block(tile.m, begin, tile.rows, end - begin),
+                  b_.block(begin, tile.n, end - begin, tile.cols), config_.tiling.k);
     }
     return sums;
   }
 
-  void finish(int64_t m, int64_t n, int64_t cols, const std::vector<Sum>& gates,
-              const std::vector<Sum>& ups) const {
+  [[nodiscard]] Sums<Sum> whole_sums(const Tile& tile) const {
+    Sums<Sum> sums = sum(tile, 0, config_.planes == 0 ? problem_.k : 0);
+    for (int plane = 0; plane < config_.planes; ++plane) {
+      for (int64_t row = 0; row < tile.rows; ++row) {
+        Sum* so_far = sums.row(row);
+        std::transform(so_far, so_far + tile.cols, in_plane(plane, tile.m + row, tile.n), so_far,
+                       std::plus{});
+      }
+    }
+    return sums;
+  }
+
+  void finish(const Tile& tile, Sums<Sum> gates, Sums<Sum> ups) const {
+    const auto [first_m, n, rows, cols] = tile;
+    const bool is_gated = problem_.is_gated();
     using Column = Epilogue<AnySteps>::Column;
     const EpilogueParams params =
         params_;  // a copy that no store can alias lets the steps' tests leave the loops
     const Epilogue<AnySteps> epilogue(params);
-    std::vector<Column> columns(ups.empty() ? cols : 2 * cols);
-    for (int64_t i = 0; i < std::ssize(columns); ++i)
-      columns[i] = epilogue.column(n + i % cols + i / cols * params.n);
+    std::vector<Column> columns(is_gated ? 2 * cols : cols);
+    for (int64_t i = 0; i < cols; ++i) columns[i] = epilogue.column(n + i);
+    for (int64_t i = 0; i < cols && is_gated; ++i) columns[cols + i] = epilogue.column(params.n + n + i);
 
     std::vector<float> y(cols);
-    for (int64_t first = 0; first < std::ssize(gates); first += cols, ++m) {
+    for (int64_t m = first_m; m < first_m + rows; ++m) {
+      const Sum* gate = gates.row(m - first_m);
+      const Sum* up = is_gated ? ups.row(m - first_m) : nullptr;
       if (params.steps.out == DType::i32) {
-        for (int64_t i = 0; i < cols; ++i) *params.c.at<Sum>(m, n + i) = gates[first + i];
+        for (int64_t i = 0; i < cols; ++i) *params.c.at<Sum>(m, n + i) = gate[i];
         continue;
       }
       const float row_scale = epilogue.row_scale(m);
       for (int64_t i = 0; i < cols; ++i)
-        y[i] = epilogue.linear(static_cast<float>(gates[first + i]), row_scale, columns[i]);
+        y[i] = epilogue.linear(static_cast<float>(gate[i]), row_scale, columns[i]);
       for (int64_t i = 0; i < cols && params.steps.activation != Activation::none; ++i) {
-        y[i] = epilogue.activate(y[i], ups.empty() ? 0
-                                                   : epilogue.linear(static_cast<float>(ups[first + i]),
-                                                                     row_scale, columns[cols + i]));
+        y[i] = epilogue.activate(
+            y[i], is_gated ? epilogue.linear(static_cast<float>(up[i]), row_scale, columns[cols + i]) : 0);
       }
       for (int64_t i = 0; i < cols; ++i) y[i] = epilogue.finish(y[i], epilogue.residual(m, n + i));
       store_row(m, n, y);
@@ -121,8 +148,8 @@ class Product {
   int64_t depth_;
   const Call& call_;
   EpilogueParams params_;
-  BlockScales scales_;
-  std::vector<Sum> planes_;
+  Piece a_, b_;
+  Buffer planes_;
 };
 
 }  // namespace

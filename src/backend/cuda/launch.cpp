@@ -141,7 +141,8 @@ void launch(const Prepared& prepared, const Call& call) {
   KernelInputs inputs{call.a,   call.b.transposed(), call.block_scales(),
                       epilogue, options.pdl,         options.constant_b};
 
-  const std::shared_ptr<void> scratch = prepared.gpu.borrow(plan.scratch.bytes(), queue.stream());
+  Buffer scratch = call.callers_scratch(plan.scratch.bytes());
+  if (!scratch) scratch = prepared.gpu.borrow(plan.scratch.bytes(), queue.stream());
   auto* next = static_cast<std::byte*>(scratch.get());
   // The previous kernel may be the one that last used this memory, or the one that is filling it.
   if (scratch && inputs.pdl == Pdl::no_wait) inputs.pdl = Pdl::on;

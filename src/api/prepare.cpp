@@ -1,0 +1,45 @@
+#include <algorithm>
+#include <mutex>
+
+#include "api/state.hpp"
+#include "support/parallel.hpp"
+
+namespace matmux {
+namespace {
+
+/// All that decides which kernels a plan needs. Sizes are not among it.
+struct KernelKey {
+  KernelKey(Problem sized, const Plan& plan)
+      : form(std::move(sized)), store(plan.schedule.store), in_fours(plan.kernel_problem.steps.in_fours) {
+    form.m = form.n = form.k = 0;
+    form.config = plan.config;
+  }
+
+  bool operator==(const KernelKey&) const = default;
+
+  Problem form;
+  Store store;
+  bool in_fours;
+};
+
+}  // namespace
+
+void Context::prepare(std::span<const Problem> problems) const {
+  // Thousands of problems share a few kernels. Planning them first keeps every thread on a different one.
+  std::mutex mutex;
+  std::vector<KernelKey> seen;
+  std::vector<const Problem*> distinct;
+  parallel_for(std::ssize(problems), [&](std::int64_t index) {
+    const Problem& problem = problems[index];
+    if (problem.m == 0 || problem.n == 0) return;
+    KernelKey key(problem, plan(problem, device(), tuning()));
+    const std::lock_guard lock(mutex);
+    if (std::find(seen.rbegin(), seen.rend(), key) != seen.rend()) return;
+    seen.push_back(std::move(key));
+    distinct.push_back(&problem);
+  });
+  parallel_for(std::ssize(distinct),
+               [&](std::int64_t index) { state_->launcher(*distinct[index], nullptr); });
+}
+
+}  // namespace matmux

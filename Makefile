@@ -3,7 +3,8 @@
 build:
 	scripts/setup
 	cmake -S . -B build -G Ninja -DPython_EXECUTABLE="$(CURDIR)/.venv/bin/python" \
-	  -DCUDAToolkit_ROOT="$(CURDIR)/.venv/cuda" --log-level=WARNING
+	  -DCUDAToolkit_ROOT="$(CURDIR)/.venv/cuda" -DMATMUX_BUILD_PYTHON=ON \
+	  -DCMAKE_CXX_COMPILER_LAUNCHER=ccache --log-level=WARNING
 	cmake --build build
 
 demo: build

@@ -1,12 +1,13 @@
 #include "bench/cublaslt.hpp"
 
-#include <cublasLt.h>
-
 #include <algorithm>
 #include <bit>
 
 #include "support/shared_library.hpp"
 #include "support/toolkit.hpp"
+
+#if __has_include(<cublasLt.h>)
+#include <cublasLt.h>
 
 namespace matmux::bench {
 namespace {
@@ -90,9 +91,7 @@ struct Description {
   std::int32_t alpha;  ///< the bits of a number of the compute type
 };
 
-}  // namespace
-
-struct CublasLt::Session {
+struct Session {
   explicit Session(const Context& context) : workspace(context.allocate(kWorkspaceBytes)) {
     check(api().cublasLtCreate(&handle));
   }
@@ -104,14 +103,7 @@ struct CublasLt::Session {
   cublasLtHandle_t handle = nullptr;
 };
 
-CublasLt::CublasLt(const Context& context) : session_(std::make_shared<Session>(context)) {}
-
-std::string CublasLt::version() const {
-  const std::size_t number = api().cublasLtGetVersion();
-  return fmt::format("cuBLASLt {}.{}.{}", number / 10000, number / 100 % 100, number % 100);
-}
-
-std::optional<Product> CublasLt::best_product(const Workload& workload) const {
+std::optional<Product> best_product(const std::shared_ptr<Session>& session, const Workload& workload) {
   const auto d = std::make_shared<Description>(workload.operands(Side::peer, 0));
   cublasLtMatmulPreferenceOpaque_t preference{};
   check(api().cublasLtMatmulPreferenceInit_internal(&preference, sizeof preference));
@@ -120,15 +112,14 @@ std::optional<Product> CublasLt::best_product(const Workload& workload) const {
   std::vector<cublasLtMatmulHeuristicResult_t> proposals(kProposals);
   int found = 0;
   const cublasStatus_t status = api().cublasLtMatmulAlgoGetHeuristic(
-      session_->handle, &d->operation, &d->weights, &d->tokens, &d->output, &d->output, &preference,
+      session->handle, &d->operation, &d->weights, &d->tokens, &d->output, &d->output, &preference,
       kProposals, proposals.data(), &found);
   proposals.resize(status == CUBLAS_STATUS_SUCCESS ? found : 0);
 
   std::vector<Product> products;
   std::vector<Contender> contenders;
   for (const cublasLtMatmulHeuristicResult_t& proposal : proposals) {
-    const Product product = [session = session_, d, algorithm = proposal.algo](const Operands& o,
-                                                                               Stream stream) {
+    const Product product = [session, d, algorithm = proposal.algo](const Operands& o, Stream stream) {
       const float beta = 0;
       check(api().cublasLtMatmul(session->handle, &d->operation, &d->alpha, o.b.data, &d->weights, o.a.data,
                                  &d->tokens, &beta, o.c.data, &d->output, o.c.data, &d->output, &algorithm,
@@ -144,4 +135,22 @@ std::optional<Product> CublasLt::best_product(const Workload& workload) const {
   return products[std::min_element(times.begin(), times.end()) - times.begin()];
 }
 
+}  // namespace
+
+Peer cublaslt(const Context& context) {
+  const std::size_t number = api().cublasLtGetVersion();
+  return {fmt::format("cuBLASLt {}.{}.{}", number / 10000, number / 100 % 100, number % 100),
+          std::bind_front(best_product, std::make_shared<Session>(context)), true};
+}
+
 }  // namespace matmux::bench
+#else
+namespace matmux::bench {
+
+Peer cublaslt(const Context& /*context*/) {
+  fail(ErrorKind::device,
+       "cuBLASLt is not timed: matmux was built on a machine without the CUDA toolkit's headers");
+}
+
+}  // namespace matmux::bench
+#endif

@@ -1,27 +1,24 @@
 #pragma once
 
-#include <memory>
 #include <optional>
 
 #include "bench/workload.hpp"
 
 namespace matmux::bench {
 
-/// The peer on NVIDIA cards, in the same accumulation mode as ours. It takes plain products, with per-tensor
-/// scales. It runs on the first visible GPU.
-class CublasLt {
- public:
-  /// Throws if the library is missing.
-  explicit CublasLt(const Context& context);
-
-  [[nodiscard]] std::string version() const;
-
-  /// The fastest, by measurement, of the algorithms that its heuristic proposes. Empty if it has none.
-  [[nodiscard]] std::optional<Product> best_product(const Workload& workload) const;
-
- private:
-  struct Session;
-  std::shared_ptr<Session> session_;
+/// Something to be timed against.
+struct Peer {
+  std::string name = "no peer";
+  /// Empty if it cannot serve the workload.
+  std::function<std::optional<Product>(const Workload&)> product = [](const Workload&) {
+    return std::nullopt;
+  };
+  bool is_vendor = false;
 };
+
+/// The peer on NVIDIA cards, in the same accumulation mode as ours, with the fastest by measurement of the
+/// algorithms that its heuristic proposes. It takes plain products, with per-tensor scales, and runs on the
+/// first visible GPU. Throws if the library is missing.
+Peer cublaslt(const Context& context);
 
 }  // namespace matmux::bench

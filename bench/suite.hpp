@@ -2,7 +2,11 @@
 
 #include <array>
 #include <cstdint>
+#include <span>
 #include <string_view>
+#include <vector>
+
+#include "matmux/device.hpp"
 
 namespace matmux::bench {
 
@@ -26,6 +30,16 @@ inline constexpr std::array<std::int64_t, 13> kSuiteM{1,   16,  32,   64,   128,
 /// The upper ends of the M ranges that `tune` writes rows for.
 inline constexpr std::array<std::int64_t, 20> kTuningM{
     8, 16, 32, 64, 96, 128, 160, 200, 256, 320, 384, 512, 640, 776, 1024, 1536, 2048, 3072, 4096, 8192};
+
+/// On the CPU only those up to 16, since the rest would take hours.
+inline std::vector<std::int64_t> worth_timing(std::span<const std::int64_t> ms, const Device& device) {
+  std::vector<std::int64_t> kept(ms.begin(), ms.end());
+  if (device.platform == Platform::cpu) std::erase_if(kept, [](std::int64_t m) { return m > 16; });
+  return kept;
+}
+
+/// How many of the cost model's best `tune` times.
+inline constexpr std::size_t kShortlist = 24;
 
 inline constexpr std::array<std::string_view, 3> kRanges{"decode", "middle", "prefill"};
 

@@ -1,9 +1,10 @@
 #include "bench/tune.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
-#include <span>
+
+#include "support/fail.hpp"
 
 namespace matmux::bench {
 namespace {
@@ -30,8 +31,22 @@ void time_and_rank(const Workload& workload, std::span<Measurement> measurements
                    [](const Measurement& x, const Measurement& y) { return x.score_us() < y.score_us(); });
 }
 
-}  // namespace
+/// A time at one M speaks for smaller ones, but not for those below half of it or another measured one. The
+/// smallest tile holds 8 rows, and from 8192 on the best config no longer changes.
+TuningRow row_for(const Problem& p, std::int64_t previous_m, const Measurement& winner,
+                  const Context& context) {
+  return {.device = context.device().name,
+          .compiler = context.compiler(),
+          .dtype = std::string(name_of(p.a.type)),
+          .n = p.n,
+          .k = p.k,
+          .m_min = std::max(previous_m, p.m <= 8 ? 0 : p.m / 2) + 1,
+          .m_max = p.m >= 8192 ? kMaxExtent : p.m,
+          .config = name_of(winner.candidate.config),
+          .microseconds = winner.score_us()};
+}
 
+/// Checks and times the cost model's best `shortlist` candidates.
 Search search(const Workload& workload, std::size_t shortlist) {
   const Context& context = workload.context();
   std::vector<Candidate> candidates = plan(workload.problem(), context.device(), TuningTable{}).candidates;
@@ -59,6 +74,30 @@ Search search(const Workload& workload, std::size_t shortlist) {
   time_and_rank(workload, all, 1, 0);
   time_and_rank(workload, all.first(std::min(all.size(), kFinalists)), 5, 0.02);
   return found;
+}
+
+}  // namespace
+
+void tune(const Context& context, std::span<const Problem> problems, std::size_t shortlist,
+          const std::filesystem::path& table, const TuningProgress& progress) {
+  // A file that is not a table is refused now, and not after the first search.
+  if (std::error_code error; std::filesystem::exists(table, error)) TuningTable::load(table);
+  if (problems.empty()) return;
+  if (problems.front().block_scaled) fail(ErrorKind::argument, "tuning rows do not cover block scales");
+  Pool pool(context, problems.front().a.type);
+  for (std::size_t i = 0; i < problems.size(); ++i) {
+    const Problem& p = problems[i];
+    const Search found = search(Workload(pool, p), shortlist);
+    if (found.measurements.empty()) {
+      fail(ErrorKind::device, "no config gave the right result at {}: {}", describe(p),
+           fmt::join(found.faults, "; "));
+    }
+    const bool same_shape =
+        i > 0 && problems[i - 1].n == p.n && problems[i - 1].k == p.k && problems[i - 1].m < p.m;
+    const TuningRow row = row_for(p, same_shape ? problems[i - 1].m : 0, found.measurements.front(), context);
+    if (!table.empty()) TuningTable::record(table, row);
+    progress(i, found, row);
+  }
 }
 
 }  // namespace matmux::bench

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <string>
 #include <vector>
 
@@ -21,7 +22,11 @@ struct Search {
   std::vector<std::string> faults;        ///< of the candidates that gave a wrong result, and were not timed
 };
 
-/// Checks and times the cost model's best `shortlist` candidates.
-Search search(const Workload& workload, std::size_t shortlist);
+using TuningProgress = std::function<void(std::size_t index, const Search&, const TuningRow&)>;
+
+/// Finds each problem's fastest config among the cost model's best `shortlist`, and records it in `table`,
+/// unless that path is empty. The problems share their types, and a shape's come together, with M rising.
+void tune(const Context& context, std::span<const Problem> problems, std::size_t shortlist,
+          const std::filesystem::path& table, const TuningProgress& progress);
 
 }  // namespace matmux::bench

@@ -23,14 +23,6 @@ struct Mode {
 constexpr Mode kModes[] = {
     {"plain", Pdl::off, false}, {"default", Pdl::automatic, false}, {"constant_b", Pdl::automatic, true}};
 
-struct Peer {
-  std::string name = "no peer";
-  std::function<std::optional<Product>(const Workload&)> product = [](const Workload&) {
-    return std::nullopt;
-  };
-  bool is_vendor = false;
-};
-
 Peer find_peer(const Context& context, const std::string& against) {
   if (against == "divisor-rule") {
     return {"the divisor rule", [](const Workload& workload) -> std::optional<Product> {
@@ -42,9 +34,7 @@ Peer find_peer(const Context& context, const std::string& against) {
   }
   if (against == "nothing" || context.device().platform != Platform::cuda) return {};
   try {
-    const CublasLt library(context);
-    return {library.version(), [library](const Workload& workload) { return library.best_product(workload); },
-            true};
+    return cublaslt(context);
   } catch (const Error& error) {
     fmt::print("{}\n", error.what());
     return {};

@@ -1,51 +1,14 @@
 #include <fmt/format.h>
 
 #include <map>
-#include <nlohmann/json.hpp>
 
+#include "bench/plan_json.hpp"
 #include "cli/commands.hpp"
 
 namespace matmux::cli {
 namespace {
 
 constexpr int kRunnersUp = 6;
-
-void print_json(const Problem& problem, const Device& device, const Plan& chosen) {
-  nlohmann::ordered_json candidates = nlohmann::ordered_json::array();
-  for (const Candidate& candidate : chosen.candidates) {
-    if (candidate.config == chosen.config) continue;
-    nlohmann::ordered_json& entry = candidates.emplace_back();
-    entry["kernel"] = name_of(candidate.config);
-    if (candidate.refusal.empty()) {
-      entry["estimated_us"] = candidate.estimated_us;
-    } else {
-      entry["refusal"] = candidate.refusal;
-    }
-  }
-  const Tiling& tiling = chosen.config.tiling;
-  const nlohmann::ordered_json all = {
-      {"m", problem.m},
-      {"n", problem.n},
-      {"k", problem.k},
-      {"dtype", name_of(problem.a.type)},
-      {"out_dtype", name_of(problem.steps.out)},
-      {"device", device.name},
-      {"backend", backend_of(chosen.config.family)},
-      {"source", name_of(chosen.source)},
-      {"kernel", name_of(chosen.config)},
-      {"family", name_of(chosen.config.family)},
-      {"tile", {tiling.m, chosen.schedule.box_n, tiling.k}},
-      {"split_k", chosen.config.splits()},
-      {"scratch_bytes", chosen.scratch.bytes()},
-      {"blocks", chosen.schedule.blocks},
-      {"threads", chosen.schedule.threads},
-      {"stages", chosen.schedule.stages},
-      {"shared_bytes", chosen.schedule.shared_bytes},
-      {"estimated_us", chosen.estimated_us},
-      {"candidates", candidates},
-  };
-  fmt::print("{}\n", all.dump(2));
-}
 
 void print_text(const Problem& problem, const Device& device, const Plan& chosen, bool all) {
   const Tiling& tiling = chosen.config.tiling;
@@ -90,7 +53,7 @@ int explain(const ExplainArguments& arguments, const Choice& choice, const Conte
   const Device& device = arguments.target.empty() ? context.device() : target(arguments.target);
   const Plan chosen = plan(problem, device, context.tuning());
   if (arguments.json) {
-    print_json(problem, device, chosen);
+    fmt::print("{}\n", bench::plan_json(problem, device, chosen));
   } else {
     print_text(problem, device, chosen, arguments.all);
   }

@@ -65,8 +65,8 @@ class CommandLine {
   /// For a problem that has no files.
   void add_types(CLI::App* app) {
     add_types(app, "e4m3 (the default), e5m2, bf16, f16, f32 or i8");
-    app->add_option("--scales", choice_.scales, "tensor, token (with channel) or block (with group)")
-        ->transform(CLI::IsMember({"tensor", "token", "block"}, CLI::ignore_case).description(""));
+    app->add_option("--scales", choice_.scales, "tensor, channel, token (with channel) or block (with group)")
+        ->transform(CLI::IsMember({"tensor", "channel", "token", "block"}, CLI::ignore_case).description(""));
     app->add_flag("--bias", choice_.has_bias, "With a bias");
     app->add_flag("--residual", choice_.has_residual, "With a residual");
     app->add_flag("--b-kn", choice_.b_is_k_by_n, "b is stored (K,N), and not (N,K)");

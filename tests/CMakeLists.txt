@@ -5,7 +5,7 @@ include(GoogleTest)
 file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(matmux_tests ${test_sources})
 target_compile_options(matmux_tests PRIVATE -O1)
-target_link_libraries(matmux_tests PRIVATE matmux_bench hwy::hwy GTest::gmock GTest::gtest_main)
+target_link_libraries(matmux_tests PRIVATE matmux_bench matmux_highway GTest::gmock GTest::gtest_main)
 
 set(own_cache "MATMUX_CACHE_DIR=${PROJECT_BINARY_DIR}/kernel-cache")
 gtest_discover_tests(matmux_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES ENVIRONMENT "${own_cache}")

@@ -1,0 +1,46 @@
+#include "bench/choice.hpp"
+
+#include <algorithm>
+
+#include "support/fail.hpp"
+
+namespace matmux::bench {
+
+Problem Choice::problem(std::int64_t m, std::int64_t n, std::int64_t k) const {
+  if (scales != "tensor" && scales != "token" && scales != "channel" && scales != "block") {
+    fail(ErrorKind::argument, "scales must be tensor, token, channel or block, but it is '{}'", scales);
+  }
+  const DType input = dtype.empty() ? DType::e4m3 : parse_dtype(dtype);
+  Steps steps{.token_scale = scales == "token",
+              .channel_scale = scales == "token" || scales == "channel",
+              .has_bias = has_bias,
+              .activation = parse_activation(activation),
+              .has_residual = has_residual};
+  steps.out = out_dtype.empty() ? default_output(input, steps != Steps{} || scales == "block")
+                                : parse_dtype(out_dtype);
+  const DType extras = size_of(steps.out) == 1 ? DType::bf16 : steps.out;
+  if (has_bias) steps.bias = extras;
+  if (has_residual) steps.residual = extras;
+  // A scale for each of one token is a scale for the tensor, and a call with it gets that kernel.
+  steps.token_scale &= m != 1;
+  Problem packed = Problem::packed(m, n, k, input, steps, b_is_k_by_n);
+  packed.block_scaled = scales == "block";
+  packed.fast_accum = fast_accum;
+  packed.tf32 = tf32;
+  packed.split_k = split_k;
+  packed.config = forced();
+  return packed;
+}
+
+std::vector<Problem> Choice::problems(std::span<const Shape> shapes, std::vector<std::int64_t> ms) const {
+  std::sort(ms.begin(), ms.end());
+  ms.erase(std::unique(ms.begin(), ms.end()), ms.end());
+  std::vector<Problem> all;
+  all.reserve(shapes.size() * ms.size());
+  for (const Shape& shape : shapes) {
+    for (const std::int64_t m : ms) all.push_back(problem(m, shape.n, shape.k));
+  }
+  return all;
+}
+
+}  // namespace matmux::bench

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string>
+
+#include "matmux/plan.hpp"
+
+namespace matmux::bench {
+
+/// A plan, and the candidates that lost to it.
+std::string plan_json(const Problem& problem, const Device& device, const Plan& chosen);
+
+}  // namespace matmux::bench

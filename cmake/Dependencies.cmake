@@ -1,0 +1,102 @@
+# Finds the libraries. One that the system lacks is put in the build directory, without root, so that a compiler
+# is all that a build needs: from the system's own packages where there is apt, else from a pinned release.
+include(FetchContent)
+if(POLICY CMP0135)
+  cmake_policy(SET CMP0135 NEW)
+endif()
+
+set(unpacked "${PROJECT_BINARY_DIR}/packages")
+list(APPEND CMAKE_PREFIX_PATH "${unpacked}/usr")
+find_program(MATMUX_APT_GET apt-get)
+
+# Unpacks a package and those that hold its shared libraries. A failure only leaves the library unfound.
+function(matmux_unpack package)
+  if(NOT MATMUX_APT_GET)
+    return()
+  endif()
+  message(STATUS "Unpacking ${package} into ${unpacked}")
+  set(own_state -o "Dir::State::Lists=${unpacked}/lists" -o "Dir::Cache=${unpacked}/cache" -o Debug::NoLocking=1)
+  if(NOT EXISTS "${unpacked}/lists")
+    file(MAKE_DIRECTORY "${unpacked}/lists/partial" "${unpacked}/cache")
+    execute_process(COMMAND "${MATMUX_APT_GET}" ${own_state} -qq update)
+  endif()
+  execute_process(COMMAND apt-cache ${own_state} depends --important ${package} OUTPUT_VARIABLE needs)
+  string(REGEX MATCHALL "lib(fmt|hwy)[0-9][0-9a-z]*" runtime "${needs}")
+  execute_process(COMMAND "${MATMUX_APT_GET}" ${own_state} -qq download ${package} ${runtime}
+                  WORKING_DIRECTORY "${unpacked}")
+  file(GLOB archives "${unpacked}/*.deb")
+  foreach(archive IN LISTS archives)
+    execute_process(COMMAND dpkg-deb --extract "${archive}" "${unpacked}")
+    file(REMOVE "${archive}")
+  endforeach()
+endfunction()
+
+function(matmux_fetch name repository commit)
+  message(STATUS "Fetching ${repository}")
+  FetchContent_Declare(${name} URL "https://github.com/${repository}/archive/${commit}.tar.gz" SOURCE_SUBDIR none)
+  FetchContent_MakeAvailable(${name})
+  set(fetched "${${name}_SOURCE_DIR}" PARENT_SCOPE)
+endfunction()
+
+# Defines the target matmux_<name> for a library of which only headers are used.
+function(matmux_header_library name header package repository commit)
+  set(directory MATMUX_${name}_INCLUDE_DIR)
+  find_path(${directory} ${header})
+  if(NOT ${directory})
+    matmux_unpack(${package})
+    find_path(${directory} ${header})
+  endif()
+  if(NOT ${directory})
+    matmux_fetch(${name} ${repository} ${commit})
+    find_path(${directory} ${header} PATHS "${fetched}" PATH_SUFFIXES include NO_CMAKE_FIND_ROOT_PATH REQUIRED)
+  endif()
+  add_library(matmux_${name} INTERFACE)
+  target_include_directories(matmux_${name} SYSTEM INTERFACE "${${directory}}")
+endfunction()
+
+# Defines the target <name>::<name> for a compiled library.
+macro(matmux_library name version package repository commit)
+  find_package(${name} ${version} QUIET)
+  if(NOT ${name}_FOUND)
+    matmux_unpack(${package})
+    find_package(${name} ${version} QUIET)
+  endif()
+  if(NOT ${name}_FOUND)
+    matmux_fetch(${name} ${repository} ${commit})
+    add_subdirectory("${fetched}" ${name} EXCLUDE_FROM_ALL)
+  endif()
+  if(NOT TARGET ${name}::${name})
+    add_library(${name}::${name} ALIAS ${name})
+  endif()
+endmacro()
+
+matmux_header_library(cli11 CLI/CLI.hpp libcli11-dev CLIUtils/CLI11 4160d259d961cd393fd8d67590a8c7d210207348) # 2.5.0
+matmux_header_library(json nlohmann/json.hpp nlohmann-json3-dev nlohmann/json 9cca280a4d0ccf0c08f47a99aa71d1b0e52f8d03) # 3.11.3
+matmux_header_library(xxhash xxhash.h libxxhash-dev Cyan4973/xxHash bbb27a5efb85b92a0486cf361a8635715a53f6ba) # 0.8.2
+
+foreach(part CONTRIB EXAMPLES INSTALL TESTS)
+  set(HWY_ENABLE_${part} OFF CACHE BOOL "")
+endforeach()
+matmux_library(fmt 9 libfmt-dev fmtlib/fmt 40626af88bd7df9a5fb80be7b25ac85b122d6c21) # 11.2.0
+matmux_library(hwy 1.0.3 libhwy-dev google/highway ac0d5d297b13ab1b89f48484fc7911082d76a93f) # 1.3.0
+
+# The kernels keep vectors in arrays, which rules out those of unknown length, and use nothing beyond AVX-512.
+add_library(matmux_highway INTERFACE)
+target_link_libraries(matmux_highway INTERFACE hwy::hwy)
+target_compile_definitions(matmux_highway INTERFACE
+  "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV|HWY_SSSE3|(HWY_AVX3-1))")
+
+find_package(OpenMP REQUIRED)
+
+# Only headers are used: the driver, NVRTC and cuBLASLt are opened at run time. Under pip, NVIDIA's wheels have them.
+find_path(MATMUX_CUDA_INCLUDE_DIR nvrtc.h NO_CMAKE_PATH HINTS ${CUDAToolkit_ROOT} ENV CUDA_HOME
+          PATHS /usr/local/cuda ${CMAKE_PREFIX_PATH} PATH_SUFFIXES include nvidia/cu13/include)
+if(NOT MATMUX_CUDA_INCLUDE_DIR)
+  message(FATAL_ERROR "The CUDA headers were not found. Set CUDA_HOME, or run `make`, which installs them.")
+endif()
+# Where NVRTC is looked for last. pip builds in a temporary directory, which anyone could make again later.
+if(SKBUILD)
+  set(MATMUX_CUDA_ROOT /usr/local/cuda)
+else()
+  cmake_path(GET MATMUX_CUDA_INCLUDE_DIR PARENT_PATH MATMUX_CUDA_ROOT)
+endif()

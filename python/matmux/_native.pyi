@@ -1,0 +1,88 @@
+from collections.abc import Sequence
+from os import PathLike
+from typing import Any, Literal, TypeAlias, TypedDict, TypeVar
+
+from typing_extensions import Unpack
+
+_Array = TypeVar("_Array")
+_DType: TypeAlias = Any  # a name, or a dtype of NumPy's or PyTorch's
+Activation: TypeAlias = Literal["relu", "gelu", "gelu_tanh", "silu", "swiglu"]
+Granularity: TypeAlias = Literal["tensor", "token", "group"]
+Pdl: TypeAlias = Literal["off", "on", "at_beginning", "no_wait"]
+
+class _Form(TypedDict, total=False):
+    dtype: _DType
+    out_dtype: _DType
+    scales: Literal["tensor", "channel", "token", "block"]
+    bias: bool
+    residual: bool
+    activation: Activation | None
+    b_kn: bool
+    fast_accum: bool
+    tf32: bool
+    split_k: int | None
+    config: str | None
+
+__version__: str
+
+def matmul(
+    a: _Array,
+    b: object,
+    *,
+    out: _Array | None = None,
+    out_dtype: _DType = None,
+    scale_a: object = None,
+    scale_b: object = None,
+    bias: object = None,
+    residual: object = None,
+    activation: Activation | None = None,
+    out_scale: object = None,
+    split_k: int | None = None,
+    pdl: Pdl | None = None,
+    constant_b: bool = False,
+    fast_accum: bool = False,
+    tf32: bool = False,
+    epilogue: str | None = None,
+    sink: str | None = None,
+    buffers: dict[str, Any] | None = None,
+    config: str | None = None,
+) -> _Array: ...
+def quantize(
+    x: _Array,
+    granularity: Granularity = "token",
+    *,
+    dtype: _DType = None,
+    scale: _Array | None = None,
+    norm_weight: object = None,
+    epsilon: float = 1e-6,
+    pdl: Pdl | None = None,
+) -> tuple[_Array, _Array]: ...
+def explain(
+    m: int, n: int, k: int, *, target: str | None = None, device: object = None, **form: Unpack[_Form]
+) -> dict[str, Any]: ...
+def prepare(
+    shapes: Sequence[Sequence[int]],
+    m: Sequence[int] | None = None,
+    *,
+    device: object = None,
+    **form: Unpack[_Form],
+) -> None: ...
+def tune(
+    shapes: Sequence[Sequence[int]],
+    m: Sequence[int] | None = None,
+    *,
+    output: str | PathLike[str] | None = None,
+    device: object = None,
+    **form: Unpack[_Form],
+) -> list[dict[str, Any]]: ...
+def quantized_linear(
+    input: _Array,
+    weight: _Array,
+    weight_scale: _Array,
+    granularity: Granularity,
+    input_scale: _Array | None,
+    bias: _Array | None,
+    residual: _Array | None,
+    activation: Activation | None,
+) -> _Array: ...
+def default_out_dtype(dtype: _DType, has_steps: bool) -> str: ...

@@ -1,0 +1,129 @@
+"""`matmux.matmul` and `matmux.quantize` in a form that can be traced, and a stand-in for `torch._scaled_mm`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from matmux import _native
+from matmux.torch.ops import runs_directly
+
+if TYPE_CHECKING:
+    from matmux._native import Activation, Granularity, Pdl
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _default_out_dtype(dtype: torch.dtype, has_steps: bool) -> torch.dtype:
+    result: torch.dtype = getattr(torch, _native.default_out_dtype(dtype, has_steps))
+    return result
+
+
+def matmul(
+    a: Tensor,
+    b: Tensor,
+    *,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    scale_a: Tensor | float | None = None,
+    scale_b: Tensor | float | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    activation: Activation | None = None,
+    out_scale: Tensor | float | None = None,
+    split_k: int | None = None,
+    pdl: Pdl | None = None,
+    constant_b: bool = False,
+    fast_accum: bool = False,
+    tf32: bool = False,
+    epilogue: str | None = None,
+) -> Tensor:
+    """As `matmux.matmul`, and also under `torch.compile` and `torch.export`."""
+    if runs_directly(a):
+        return _native.matmul(
+            a,
+            b,
+            out=out,
+            out_dtype=out_dtype,
+            scale_a=scale_a,
+            scale_b=scale_b,
+            bias=bias,
+            residual=residual,
+            activation=activation,
+            out_scale=out_scale,
+            split_k=split_k,
+            pdl=pdl,
+            constant_b=constant_b,
+            fast_accum=fast_accum,
+            tf32=tf32,
+            epilogue=epilogue,
+        )
+
+    scales = (scale_a, scale_b, out_scale)
+    if out_dtype is None:
+        has_steps = any(step is not None for step in (*scales, bias, residual, activation, epilogue))
+        out_dtype = _default_out_dtype(a.dtype, has_steps) if out is None else out.dtype
+    tensors = [scale if isinstance(scale, Tensor) else None for scale in scales]
+    numbers = [None if isinstance(scale, Tensor) else scale for scale in scales]
+    options = (split_k, pdl, constant_b, fast_accum, tf32, epilogue)
+    result: Tensor = torch.ops.matmux.matmul(
+        a, b, out_dtype, activation, *tensors, *numbers, bias, residual, *options
+    )
+    if out is None:
+        return result
+    if out.shape != result.shape or out.dtype != result.dtype:
+        raise ValueError(
+            f"matmul: out must be {result.shape} of {result.dtype}, but it is {out.shape} of {out.dtype}"
+        )
+    return out.copy_(result)
+
+
+def quantize(
+    x: Tensor,
+    granularity: Granularity = "token",
+    *,
+    dtype: torch.dtype = torch.float8_e4m3fn,
+    scale: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    epsilon: float = 1e-6,
+) -> tuple[Tensor, Tensor]:
+    """As `matmux.quantize`, and also under `torch.compile` and `torch.export`."""
+    if runs_directly(x):
+        return _native.quantize(
+            x, granularity, dtype=dtype, scale=scale, norm_weight=norm_weight, epsilon=epsilon
+        )
+    results = torch.ops.matmux.quantize(x, granularity, dtype, scale, norm_weight, epsilon)
+    return results[0], results[1] if scale is None else scale
+
+
+def scaled_mm(
+    input: Tensor,
+    mat2: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    scale_result: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = False,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Takes the arguments of `torch._scaled_mm`, for any size and layout.
+
+    As PyTorch documents it, `scale_result` counts only for an FP8 result, which it multiplies.
+    """
+    if out_dtype is None:
+        out_dtype = input.dtype if out is None else out.dtype
+    call = _native.matmul if runs_directly(input) else matmul
+    return call(
+        input,
+        mat2,
+        out=out,
+        out_dtype=out_dtype,
+        scale_a=scale_a,
+        scale_b=scale_b,
+        bias=bias,
+        out_scale=scale_result if out_dtype.itemsize == 1 else None,
+        fast_accum=use_fast_accum,
+    )

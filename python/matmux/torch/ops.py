@@ -1,0 +1,144 @@
+"""The registered operators, and their fake kernels. None branches on M, so one graph serves every batch size."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from matmux import _native
+
+if TYPE_CHECKING:
+    from matmux._native import Activation, Granularity, Pdl
+
+SCALE_BLOCK = 128
+
+_library = torch.library.Library("matmux", "DEF")
+
+
+def runs_directly(first: Tensor) -> bool:
+    """Whether nothing is recording, so that a call may skip the dispatcher, which costs as much as a launch."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(first) is Tensor
+        and not (first.is_meta or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+    )
+
+
+def _register(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    name = _library.define(schema, tags=torch.Tag.pt2_compliant_tag)
+
+    def fake_for_inference(*arguments: Any) -> Any:
+        if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in arguments):
+            raise ValueError(
+                f"{name}: an input requires a gradient, but matmux is for inference and computes none; "
+                "call it under torch.inference_mode() or torch.no_grad()"
+            )
+        return fake(*arguments)
+
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"matmux::{name}", fake_for_inference, lib=_library)
+
+
+def _result_like(a: Tensor, n: int, activation: Activation | None, dtype: torch.dtype) -> Tensor:
+    return a.new_empty((*a.shape[:-1], n // 2 if activation == "swiglu" else n), dtype=dtype)
+
+
+def _matmul(
+    a: Tensor,
+    b: Tensor,
+    out_dtype: torch.dtype,
+    activation: Activation | None,
+    scale_a: Tensor | None,
+    scale_b: Tensor | None,
+    out_scale: Tensor | None,
+    number_a: float | None,
+    number_b: float | None,
+    out_number: float | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    split_k: int | None,
+    pdl: Pdl | None,
+    constant_b: bool,
+    fast_accum: bool,
+    tf32: bool,
+    epilogue: str | None,
+) -> Tensor:
+    return _native.matmul(
+        a,
+        b,
+        out_dtype=out_dtype,
+        activation=activation,
+        scale_a=number_a if scale_a is None else scale_a,
+        scale_b=number_b if scale_b is None else scale_b,
+        out_scale=out_number if out_scale is None else out_scale,
+        bias=bias,
+        residual=residual,
+        split_k=split_k,
+        pdl=pdl,
+        constant_b=constant_b,
+        fast_accum=fast_accum,
+        tf32=tf32,
+        epilogue=epilogue,
+    )
+
+
+def _fake_matmul(
+    a: Tensor, b: Tensor, out_dtype: torch.dtype, activation: Activation | None, *_: Any
+) -> Tensor:
+    return _result_like(a, b.shape[-1], activation, out_dtype)
+
+
+_register(
+    "matmul(Tensor a, Tensor b, ScalarType out_dtype, str? activation, Tensor? scale_a, Tensor? scale_b, "
+    "Tensor? out_scale, float? number_a, float? number_b, float? out_number, Tensor? bias, Tensor? residual, "
+    "int? split_k, str? pdl, bool constant_b, bool fast_accum, bool tf32, str? epilogue) -> Tensor",
+    _matmul,
+    _fake_matmul,
+)
+
+
+def _quantize(
+    x: Tensor,
+    granularity: Granularity,
+    dtype: torch.dtype,
+    scale: Tensor | None,
+    norm_weight: Tensor | None,
+    epsilon: float,
+) -> list[Tensor]:
+    q, found = _native.quantize(
+        x, granularity, dtype=dtype, scale=scale, norm_weight=norm_weight, epsilon=epsilon
+    )
+    return [q, found] if scale is None else [q]  # an operator may not return its own argument
+
+
+def _fake_quantize(
+    x: Tensor, granularity: Granularity, dtype: torch.dtype, scale: Tensor | None, *_: Any
+) -> list[Tensor]:
+    q = x.new_empty(x.shape, dtype=dtype)
+    groups = (x.shape[-1] + SCALE_BLOCK - 1) // SCALE_BLOCK if granularity == "group" else 1
+    shape = () if granularity == "tensor" else (*x.shape[:-1], groups)
+    return [q, x.new_empty(shape, dtype=torch.float32)] if scale is None else [q]
+
+
+_register(
+    "quantize(Tensor x, str granularity, ScalarType dtype, Tensor? scale, Tensor? norm_weight, float epsilon) "
+    "-> Tensor[]",
+    _quantize,
+    _fake_quantize,
+)
+
+
+def _fake_quantized_linear(input: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    return _result_like(input, weight.shape[0], rest[-1], input.dtype)
+
+
+# One operator for both kernels, so that a compiler can put nothing between them.
+_register(
+    "quantized_linear(Tensor input, Tensor weight, Tensor weight_scale, str granularity, Tensor? input_scale, "
+    "Tensor? bias, Tensor? residual, str? activation) -> Tensor",
+    _native.quantized_linear,
+    _fake_quantized_linear,
+)

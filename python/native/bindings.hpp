@@ -1,0 +1,13 @@
+#pragma once
+
+#include "python/native/types.hpp"
+
+namespace matmux::python {
+
+/// matmul and quantize.
+void bind_products(nb::module_& module);
+
+/// explain, prepare and tune.
+void bind_planning(nb::module_& module);
+
+}  // namespace matmux::python

@@ -1,0 +1,125 @@
+// The calls that are about shapes, and have no arrays.
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <numeric>
+
+#include "bench/choice.hpp"
+#include "bench/plan_json.hpp"
+#include "bench/tune.hpp"
+#include "python/native/bindings.hpp"
+#include "python/native/contexts.hpp"
+#include "support/fail.hpp"
+
+namespace matmux::python {
+namespace {
+
+using namespace nb::literals;
+using Shapes = std::vector<std::pair<std::int64_t, std::int64_t>>;
+using Sizes = std::vector<std::int64_t>;
+
+constexpr std::size_t kMostProblems = std::size_t{1} << 22;
+
+/// The keywords that say which types and steps a problem has.
+bench::Choice choice_from(std::string_view operation, const nb::kwargs& form) {
+  bench::Choice choice;
+  for (const auto [key, value] : form) {
+    const std::string name = text_of(key);
+    const auto read = [&, given = value](std::string_view wanted, auto& field) {
+      if (name == wanted && !given.is_none() && !nb::try_cast(given, field))
+        fail(ErrorKind::type, "{}: {} cannot be {}", operation, name, nb::repr(given).c_str());
+      return name == wanted;
+    };
+    if (name == "dtype" || name == "out_dtype") {
+      if (!value.is_none())
+        (name == "dtype" ? choice.dtype : choice.out_dtype) = name_of(dtype_from(operation, name, value));
+    } else if (!(read("scales", choice.scales) || read("bias", choice.has_bias) ||
+                 read("residual", choice.has_residual) || read("activation", choice.activation) ||
+                 read("b_kn", choice.b_is_k_by_n) || read("fast_accum", choice.fast_accum) ||
+                 read("tf32", choice.tf32) || read("split_k", choice.split_k) ||
+                 read("config", choice.config))) {
+      fail(ErrorKind::type, "{}: there is no keyword '{}'", operation, name);
+    }
+  }
+  return choice;
+}
+
+std::vector<Problem> problems_from(std::string_view operation, const Shapes& pairs, const Sizes& ms,
+                                   const nb::kwargs& form) {
+  if (pairs.size() * ms.size() > kMostProblems) {
+    fail(ErrorKind::argument, "{}: the limit is {} problems, but there are {} shapes and {} values of m",
+         operation, kMostProblems, pairs.size(), ms.size());
+  }
+  std::vector<bench::Shape> shapes;
+  for (const auto& [n, k] : pairs) shapes.push_back({n, k});
+  return choice_from(operation, form).problems(shapes, ms);
+}
+
+nb::object explain(std::int64_t m, std::int64_t n, std::int64_t k,
+                   const std::optional<std::string>& target_name, nb::handle device, const nb::kwargs& form) {
+  if (target_name && !device.is_none())
+    fail(ErrorKind::argument, "explain: give a target or a device, but target is '{}' and device is '{}'",
+         *target_name, text_of(device));
+  const Problem problem = choice_from("explain", form).problem(m, n, k);
+  // With a target, the context only gathers the tuning rows, and need not wake a GPU.
+  const Context context = target_name ? context_for({nb::device::cpu::value, 0}) : context_named(device);
+  const Device& chip = target_name ? target(*target_name) : context.device();
+  return nb::module_::import_("json").attr("loads")(
+      bench::plan_json(problem, chip, plan(problem, chip, context.tuning())));
+}
+
+void prepare(const Shapes& shapes, const std::optional<Sizes>& ms, nb::handle device,
+             const nb::kwargs& form) {
+  constexpr std::int64_t default_largest_m = 16384;
+  Sizes every_m(default_largest_m);
+  std::iota(every_m.begin(), every_m.end(), 1);
+  const std::vector<Problem> problems = problems_from("prepare", shapes, ms.value_or(every_m), form);
+  const Context context = context_named(device);
+  const nb::gil_scoped_release unlocked;
+  context.prepare(problems);
+}
+
+nb::list tune(const Shapes& shapes, const std::optional<Sizes>& ms,
+              const std::optional<std::filesystem::path>& output, nb::handle device, const nb::kwargs& form) {
+  const Context context = context_named(device);
+  const std::vector<Problem> problems = problems_from(
+      "tune", shapes, ms.value_or(bench::worth_timing(bench::kTuningM, context.device())), form);
+  nb::list rows;
+  const auto adopt = [&](std::size_t, const bench::Search& found, const TuningRow& row) {
+    if (!found.faults.empty())
+      fail(ErrorKind::device, "tune: a config gave a wrong result: {}", found.faults.front());
+    const nb::gil_scoped_acquire locked;
+    use_tuning_rows({row});
+    rows.append(nb::handle(reinterpret_cast<PyObject*>(&PyDict_Type))(
+        "n"_a = row.n, "k"_a = row.k, "m_min"_a = row.m_min, "m_max"_a = row.m_max, "config"_a = row.config,
+        "us"_a = row.microseconds));
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  };
+  {
+    const nb::gil_scoped_release unlocked;
+    bench::tune(context, problems, bench::kShortlist, output.value_or(""), adopt);
+  }
+  return rows;
+}
+
+}  // namespace
+
+void bind_planning(nb::module_& module) {
+  module.def(
+      "explain", &explain, "m"_a, "n"_a, "k"_a, nb::kw_only(), "target"_a = nb::none(),
+      "device"_a = nb::none(), "form"_a,
+      "The plan for a problem, and the candidates that lost. With a target such as 'h100', it needs no GPU.");
+  module.def(
+      "prepare", &prepare, "shapes"_a, "m"_a = nb::none(), nb::kw_only(), "device"_a = nb::none(), "form"_a,
+      "Compiles and loads the kernels for weights of these (N, K), by default for every M up to 16384.");
+  module.def("tune", &tune, "shapes"_a, "m"_a = nb::none(), nb::kw_only(), "output"_a = nb::none(),
+             "device"_a = nb::none(), "form"_a,
+             "Measures the fastest configs for weights of these (N, K), and returns them. This process uses "
+             "them from\n"
+             "then on. With output, they are also added to that tuning table.");
+}
+
+}  // namespace matmux::python

@@ -1,0 +1,292 @@
+// Python's arguments, as the library's views and options.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string_view.h>
+
+#include <algorithm>
+
+#include "matmux/matmux.hpp"
+#include "python/native/bindings.hpp"
+#include "python/native/site.hpp"
+#include "support/fail.hpp"
+
+namespace matmux::python {
+namespace {
+
+using namespace nb::literals;
+using Text = std::optional<std::string_view>;
+
+template <class Enum>
+Enum pick(const Site& site, std::string_view argument, std::string_view word,
+          std::initializer_list<std::pair<std::string_view, Enum>> choices) {
+  for (const auto& [name, value] : choices) {
+    if (name == word) return value;
+  }
+  std::string names;
+  for (const auto& choice : choices) names.append(names.empty() ? "" : ", ").append(choice.first);
+  fail(ErrorKind::argument, "{}: {} must be one of {}, but it is '{}'", site.operation(), argument, names,
+       word);
+}
+
+Pdl pdl_from(const Site& site, Text word) {
+  if (!word) return Pdl::automatic;
+  return pick<Pdl>(
+      site, "pdl", *word,
+      {{"off", Pdl::off}, {"on", Pdl::on}, {"at_beginning", Pdl::at_beginning}, {"no_wait", Pdl::no_wait}});
+}
+
+void require_dimensions(const Site& site, const Array& array, std::size_t fewest, std::size_t most) {
+  if (array.shape().size() < fewest || array.shape().size() > most) {
+    fail(ErrorKind::argument, "{}: {} must have {} {} dimension(s), but it is {}", site.operation(),
+         array.name(),
+         fewest == most                  ? "exactly"
+         : array.shape().size() < fewest ? "at least"
+                                         : "at most",
+         array.shape().size() < fewest ? fewest : most, text_of(array.shape()));
+  }
+}
+
+/// The first array, whose leading dimensions count the tokens.
+View tokens_of(Site& site) {
+  require_dimensions(site, site.first(), 1, SIZE_MAX);
+  return site.first().matrix();
+}
+
+View matrix_of(Site& site, Array& array, std::size_t fewest_dimensions = 0) {
+  require_dimensions(site, array, fewest_dimensions, 2);
+  return array.matrix();
+}
+
+/// A row for each token, and so many columns.
+std::vector<std::int64_t> per_token(Site& site, std::int64_t cols) {
+  std::vector<std::int64_t> shape(site.first().shape().begin(), site.first().shape().end());
+  shape.back() = cols;
+  return shape;
+}
+
+View require_per_token(Site& site, Array& array, std::int64_t cols) {
+  if (array.shape().empty() || array.shape().back() != cols ||
+      !std::ranges::equal(array.leading(), site.first().leading())) {
+    fail(ErrorKind::argument, "{}: {} must be {}, as {} is {}, but it is {}", site.operation(), array.name(),
+         text_of(per_token(site, cols)), site.first().name(), text_of(site.first().shape()),
+         text_of(array.shape()));
+  }
+  return array.matrix();
+}
+
+/// Python's and NumPy's plain numbers.
+std::optional<double> number_from(nb::handle object) {
+  if (nb::hasattr(object.type(), "__len__") || !nb::hasattr(object.type(), "__float__")) return std::nullopt;
+  return nb::cast<double>(nb::float_(object));
+}
+
+Scale scale_from(Site& site, std::string_view name, nb::handle object, bool is_of_tokens = false) {
+  if (object.is_none()) return {};
+  if (const std::optional<double> number = site.is_like_first(object) ? std::nullopt : number_from(object))
+    return *number;
+  Array& array = site.input(name, object);
+  const Shape shape = array.shape();
+  if (!is_of_tokens) return matrix_of(site, array);
+  if (shape.size() > 2) return require_per_token(site, array, shape.back());
+  // A vector has a scale for each token, unless the tokens are one vector themselves.
+  return shape.size() == 1 && site.first().shape().size() > 1 ? array.matrix().transposed() : array.matrix();
+}
+
+Options steps_from(Site& site, std::int64_t n, nb::handle bias, nb::handle residual, Text activation) {
+  Options options;
+  if (activation) options.activation = parse_activation(*activation);
+  if (!bias.is_none()) options.bias = matrix_of(site, site.input("bias", bias));
+  if (!residual.is_none()) {
+    options.residual = require_per_token(site, site.input("residual", residual),
+                                         options.activation == Activation::swiglu ? n / 2 : n);
+  }
+  return options;
+}
+
+std::int64_t result_cols(const ConstView& b, const Options& options) {
+  return options.activation == Activation::swiglu ? b.cols / 2 : b.cols;
+}
+
+void require_inner_match(Site& site, const ConstView& a, const Array& stored, const ConstView& b) {
+  if (a.cols == b.rows) return;
+  fail(ErrorKind::argument, "{0}: {1} and {2} must share K, but {1} is {3} and {2} is {4}{5}",
+       site.operation(), site.first().name(), stored.name(), text_of(site.first().shape()),
+       text_of(stored.shape()),
+       a.cols == b.cols && stored.name() == "b" ? "; a weight stored (N,K) is passed as b.T" : "");
+}
+
+void add_buffers(Site& site, Options& options, const nb::dict& buffers) {
+  if (buffers.size() > kMostBuffers)
+    fail(ErrorKind::argument, "matmul: hooks take at most {} buffers, but there are {}", kMostBuffers,
+         buffers.size());
+  for (const auto [key, value] : buffers) {
+    if (!nb::isinstance<nb::str>(key))
+      fail(ErrorKind::type, "matmul: the keys of buffers must be names, but one is {}",
+           nb::repr(key).c_str());
+    const auto name = nb::cast<std::string_view>(key);
+    Array& array = options.sink.empty() ? site.input(name, value) : site.output(name, value);
+    options.buffers.push_back({std::string(name), matrix_of(site, array)});
+  }
+}
+
+DType result_type(DType input, const Options& o, nb::handle out_dtype, bool has_scale) {
+  if (!out_dtype.is_none()) return dtype_from("matmul", "out_dtype", out_dtype);
+  return default_output(input, has_scale || o.bias || o.residual || o.activation != Activation::none ||
+                                   !o.epilogue.empty() || !o.sink.empty());
+}
+
+nb::object multiply(nb::handle a_object, nb::handle b_object, nb::handle out, nb::handle out_dtype,
+                    nb::handle scale_a, nb::handle scale_b, nb::handle bias, nb::handle residual,
+                    Text activation, nb::handle out_scale, std::optional<int> split_k, Text pdl,
+                    bool constant_b, bool fast_accum, bool tf32, Text epilogue, Text sink,
+                    const std::optional<nb::dict>& buffers, Text config) {
+  Site site("matmul", "a", a_object);
+  const View a = tokens_of(site);
+  Array& b_array = site.input("b", b_object);
+  const View b = matrix_of(site, b_array, 2);
+  require_inner_match(site, a, b_array, b);
+
+  Options options = steps_from(site, b.cols, bias, residual, activation);
+  options.scale_a = scale_from(site, "scale_a", scale_a, true);
+  options.scale_b = scale_from(site, "scale_b", scale_b);
+  options.out_scale = scale_from(site, "out_scale", out_scale);
+  options.split_k = split_k;
+  options.pdl = pdl_from(site, pdl);
+  options.constant_b = constant_b;
+  options.fast_accum = fast_accum;
+  options.tf32 = tf32;
+  if (epilogue) options.epilogue = *epilogue;
+  if (sink) options.sink = *sink;
+  if (buffers) add_buffers(site, options, *buffers);
+  if (config) options.config = parse_config(*config);
+  // The previous kernel may still be using memory that was allocated here, or filling a copy that was made
+  // here.
+  if (options.pdl == Pdl::no_wait && (out.is_none() || site.has_copies())) options.pdl = Pdl::on;
+
+  const bool has_scale = !(scale_a.is_none() && scale_b.is_none() && out_scale.is_none());
+  View c{nullptr, result_type(a.type, options, out_dtype, has_scale), a.rows, result_cols(b, options)};
+  nb::object result = nb::none();
+  if (!out.is_none()) {
+    Array& given = site.output("out", out);
+    if (!options.sink.empty())
+      fail(ErrorKind::argument, "matmul: a sink stores the results itself, but out was given too");
+    if (!out_dtype.is_none() && given.type() != c.type)
+      fail(ErrorKind::type, "matmul: out is {}, but out_dtype is {}", name_of(given.type()), name_of(c.type));
+    c = require_per_token(site, given, c.cols);
+    result = given.object();
+  } else if (options.sink.empty()) {
+    Array& made = site.new_output("out", per_token(site, c.cols), c.type);
+    c = made.matrix();
+    result = made.object();
+  }
+  site.run([&](const Context& context, Stream stream, Allocator* allocator) {
+    options.stream = stream;
+    options.allocator = allocator;
+    matmul(c, a, b, context, options);
+  });
+  return result;
+}
+
+/// Tokens on their way to being quantised, with the arrays that will hold them.
+struct Quantized {
+  Quantized(Site& site, std::int64_t k, DType type, std::string_view granularity, nb::handle given_scale)
+      : options{.granularity = pick<Granularity>(site, "granularity", granularity,
+                                                 {{"tensor", Granularity::tensor},
+                                                  {"token", Granularity::token},
+                                                  {"group", Granularity::group}}),
+                .static_scale = !given_scale.is_none()},
+        values(site.new_output("q", site.first().shape(), type)),
+        scales(options.static_scale ? site.input("scale", given_scale)
+                                    : site.new_output("scale", scale_shape(site, k), DType::f32)),
+        q(values.matrix()),
+        scale(scales.matrix()) {
+    if (options.static_scale && options.granularity != Granularity::tensor)
+      fail(ErrorKind::argument, "{}: a given scale needs granularity='tensor', but it is '{}'",
+           site.operation(), granularity);
+  }
+
+  [[nodiscard]] std::vector<std::int64_t> scale_shape(Site& site, std::int64_t k) const {
+    if (options.granularity == Granularity::tensor) return {};
+    return per_token(site, options.granularity == Granularity::group ? ceil_div(k, kScaleBlock) : 1);
+  }
+
+  void enqueue(const ConstView& x, const Context& context, Stream stream) {
+    options.stream = stream;
+    quantize(q, scale, x, context, options);
+  }
+
+  QuantizeOptions options;
+  Array& values;
+  Array& scales;
+  View q, scale;
+};
+
+nb::tuple quantize_tokens(nb::handle x_object, std::string_view granularity, nb::handle dtype,
+                          nb::handle scale, nb::handle norm_weight, float epsilon, Text pdl) {
+  Site site("quantize", "x", x_object);
+  const View x = tokens_of(site);
+  Quantized result(site, x.cols, dtype.is_none() ? DType::e4m3 : dtype_from("quantize", "dtype", dtype),
+                   granularity, scale);
+  if (!norm_weight.is_none())
+    result.options.norm_weight = matrix_of(site, site.input("norm_weight", norm_weight));
+  result.options.epsilon = epsilon;
+  result.options.pdl = pdl_from(site, pdl);
+  site.run([&](const Context& context, Stream stream, Allocator*) { result.enqueue(x, context, stream); });
+  return nb::make_tuple(result.values.object(), result.scales.object());
+}
+
+nb::object quantized_linear(nb::handle x_object, nb::handle weight, nb::handle weight_scale,
+                            std::string_view granularity, nb::handle input_scale, nb::handle bias,
+                            nb::handle residual, Text activation) {
+  Site site("Linear", "input", x_object);
+  const View x = tokens_of(site);
+  Array& stored = site.input("weight", weight);
+  const View b = matrix_of(site, stored, 2).transposed();
+  require_inner_match(site, x, stored, b);
+  Options options = steps_from(site, b.cols, bias, residual, activation);
+  options.scale_b = matrix_of(site, site.input("weight_scale", weight_scale)).transposed();
+  Quantized a(site, x.cols, b.type == DType::e5m2 ? DType::e4m3 : b.type, granularity, input_scale);
+  options.scale_a = a.scale;
+  // The product cannot start until the quantiser has seen all earlier work complete, whatever wrote the
+  // weight.
+  options.constant_b = true;
+  Array& result = site.new_output("out", per_token(site, result_cols(b, options)), x.type);
+  const View c = result.matrix();
+  site.run([&](const Context& context, Stream stream, Allocator* allocator) {
+    options.stream = stream;
+    options.allocator = allocator;
+    a.enqueue(x, context, stream);
+    matmul(c, a.q, b, context, options);
+  });
+  return result.object();
+}
+
+}  // namespace
+
+void bind_products(nb::module_& module) {
+  module.def(
+      "matmul", &multiply, "a"_a.none(), "b"_a.none(), nb::kw_only(), "out"_a = nb::none(),
+      "out_dtype"_a = nb::none(), "scale_a"_a = nb::none(), "scale_b"_a = nb::none(), "bias"_a = nb::none(),
+      "residual"_a = nb::none(), "activation"_a = nb::none(), "out_scale"_a = nb::none(),
+      "split_k"_a = nb::none(), "pdl"_a = nb::none(), "constant_b"_a = false, "fast_accum"_a = false,
+      "tf32"_a = false, "epilogue"_a = nb::none(), "sink"_a = nb::none(), "buffers"_a = nb::none(),
+      "config"_a = nb::none(),
+      "(activation(scale_a * scale_b * (a @ b) + bias) + residual) * out_scale, rounded once.\n\n"
+      "a is (..., K) and b is (K, N), with any strides; a weight stored (N, K) is passed as weight.T.\n"
+      "On a GPU the call is enqueued on PyTorch's current stream.");
+  module.def("quantize", &quantize_tokens, "x"_a.none(), "granularity"_a = "token", nb::kw_only(),
+             "dtype"_a = nb::none(), "scale"_a = nb::none(), "norm_weight"_a = nb::none(),
+             "epsilon"_a = QuantizeOptions{}.epsilon, "pdl"_a = nb::none(),
+             "Returns (q, scale), with x close to q * scale, and one scale for each 'tensor', 'token' or "
+             "'group' of 128.\n\n"
+             "q is float8_e4m3fn unless dtype says otherwise. With norm_weight, RMSNorm comes first.");
+  module.def("quantized_linear", &quantized_linear, "input"_a, "weight"_a, "weight_scale"_a, "granularity"_a,
+             "input_scale"_a.none(), "bias"_a.none(), "residual"_a.none(), "activation"_a.none());
+  module.def(
+      "default_out_dtype",
+      [](nb::handle dtype, bool has_steps) {
+        return kKnownTypes[index_of(default_output(dtype_from("matmul", "a.dtype", dtype), has_steps))].name;
+      },
+      "dtype"_a, "has_steps"_a);
+}
+
+}  // namespace matmux::python

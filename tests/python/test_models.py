@@ -1,0 +1,137 @@
+"""Whole models, before and after `convert`."""
+
+import copy
+import runpy
+import sys
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from bench.llama_decode import decode_step, graphed, random_llama
+from matmux.torch import Linear, convert
+
+PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(autouse=True)
+def _inference():
+    with torch.no_grad():
+        yield
+
+
+def error(got, expected):
+    return ((got.float() - expected.float()).norm() / expected.float().norm()).item()
+
+
+def test_convert_shares_weights_and_leaves_what_it_cannot_match():
+    class Doubling(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    shared, hooked = nn.Linear(8, 8), nn.Linear(8, 8)
+    hooked.register_forward_hook(lambda _module, _input, output: -output)
+    model = nn.Sequential(shared, Doubling(8, 8), hooked, nn.Sequential(nn.Linear(8, 8)), shared)
+    expected, names = model(x := torch.randn(3, 8)), list(model.state_dict())
+    with pytest.warns(UserWarning, match=r"have hooks, and are left as they are: \['2'\]"):
+        assert convert(model, skip=["3"]) is model
+    assert [name for name, module in model.named_modules() if isinstance(module, Linear)] == ["0"]
+    assert model[4] is model[0]
+    assert model[0].weight is shared.weight
+    assert list(model.state_dict()) == names
+    torch.testing.assert_close(model(x), expected)
+
+
+def test_a_refused_model_is_left_as_it_was():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8).double())
+    with pytest.raises(TypeError, match=r"1\.weight must be .* but it is torch\.float64"):
+        convert(model, fp8=True)
+    with pytest.raises(ValueError, match=r"it has no \['lm_haed'\]"):
+        convert(model, skip=["1", "lm_haed"])
+    assert [(type(layer), layer.weight.itemsize) for layer in model] == [(nn.Linear, 4), (nn.Linear, 8)]
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_gpt2_whose_weights_are_transposed(device, fp8):
+    config = transformers.GPT2Config(
+        n_embd=64, n_head=2, n_layer=2, vocab_size=100, bos_token_id=0, eos_token_id=0
+    )
+    original, tokens = (
+        transformers.GPT2LMHeadModel(config).to(device).eval(),
+        torch.randint(100, (2, 9), device=device),
+    )
+    model = convert(copy.deepcopy(original), fp8=fp8)
+    model.load_state_dict(original.state_dict())
+    assert sum(isinstance(module, Linear) for module in model.modules()) == 9
+    assert model.lm_head.weight is model.transformer.wte.weight
+    assert error(model(tokens).logits, original(tokens).logits) < (0.05 if fp8 else 1e-5)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_llama_matches_eagerly_compiled_and_graphed(device, fp8):
+    """On a GPU, at the width of Llama 8B."""
+    narrow = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "vocab_size": 500}
+    original = random_llama(2, device, **(narrow if device == "cpu" else {}))
+    model = convert(copy.deepcopy(original), fp8=fp8)
+    # The reference has the same weights, once they are quantised, and does its own arithmetic.
+    for name, layer in model.named_modules():
+        if isinstance(layer, Linear) and layer.weight_scale is not None:
+            original.set_submodule(name, SimulatedFp8(layer))
+    step, expected = decode_step(model, 4), decode_step(original, 4)()
+    torch._dynamo.reset()
+    compiled = torch.compile(step, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
+    for variant in (step, compiled):
+        logits = variant()
+        print(f"relative error {error(logits, expected):.4f}")
+        assert error(logits, expected) < (0.1 if fp8 else 0.02)
+        if device == "cuda":
+            assert torch.equal(graphed(variant)(), logits)
+
+
+class SimulatedFp8(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.real = layer.weight.float() * layer.weight_scale
+
+    def forward(self, x):
+        scale = x.float().abs().amax(-1, keepdim=True) / 448
+        return (((x / scale).to(torch.float8_e4m3fn).float() * scale) @ self.real.T).to(x.dtype)
+
+
+@pytest.fixture(scope="module")
+def pretrained():
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.float32)
+    except OSError as failure:
+        pytest.skip(f"{PRETRAINED} cannot be downloaded: {failure}")
+    text = topics["execmodel"]  # a chapter of Python's own manual
+    return model, transformers.AutoTokenizer.from_pretrained(PRETRAINED)(text, return_tensors="pt").input_ids[
+        :, :1024
+    ]
+
+
+def test_a_pretrained_model_keeps_its_logits_and_its_perplexity(pretrained):
+    model, tokens = pretrained
+    original = model(tokens, labels=tokens)
+    logits = convert(model)(tokens).logits
+    ratio = (convert(model, fp8=True)(tokens, labels=tokens).loss - original.loss).exp().item()
+    print(
+        f"logits differ by {(logits - original.logits).abs().max():.1e}; perplexity {original.loss.exp():.2f} x {ratio:.4f}"
+    )
+    assert (
+        sum(p.dtype == torch.float8_e4m3fn for p in model.parameters()) == 7 * model.config.num_hidden_layers
+    )
+    torch.testing.assert_close(logits, original.logits, atol=1e-3, rtol=1e-4)
+    assert abs(ratio - 1) < 0.03
+
+
+@pytest.mark.usefixtures("pretrained")
+def test_the_example_answers(monkeypatch, capsys):
+    monkeypatch.setattr(
+        sys, "argv", ["generate.py", "What is the capital of France?", "--fp8", "--tokens", "12"]
+    )
+    runpy.run_path(Path(__file__).parents[2] / "examples" / "generate.py", run_name="__main__")
+    assert "Paris" in capsys.readouterr().out

@@ -1,24 +1,28 @@
 .PHONY: build demo test lint format clean
 
+# The test of the wheel builds the library again, and finds its objects here.
+export CCACHE_DIR ?= $(CURDIR)/build/ccache
+export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
+
 build:
 	scripts/setup
-	cmake -S . -B build -G Ninja -DPython_EXECUTABLE="$(CURDIR)/.venv/bin/python" \
-	  -DCUDAToolkit_ROOT="$(CURDIR)/.venv/cuda" -DMATMUX_BUILD_PYTHON=ON \
-	  -DCMAKE_CXX_COMPILER_LAUNCHER=ccache --log-level=WARNING
+	cmake -S . -B build -G Ninja -DMATMUX_BUILD_PYTHON=ON -DPython_EXECUTABLE="$(CURDIR)/.venv/bin/python" \
+	  -DCUDAToolkit_ROOT="$(CURDIR)/.venv/cuda" --log-level=WARNING
 	cmake --build build
 
 demo: build
 	.venv/bin/python examples/demo.py build/matmux
 
 test: build
-	ctest --test-dir build --output-on-failure --no-tests=error
+	scripts/setup --test
+	OMP_WAIT_POLICY=passive ctest --test-dir build --parallel 2 --output-on-failure --no-tests=error
 
-sources = $(shell find include src bench cli examples tests -name '*.[ch]pp' -o -name '*.cuh' -o -name '*.cu')
+sources = $(shell find include src bench cli examples python tests -name '*.[ch]pp' -o -name '*.cuh' -o -name '*.cu')
 
 lint: build
 	scripts/setup --lint
 	clang-format --dry-run -Werror $(sources)
-	printf '%s\n' $(filter %.cpp,$(sources)) | xargs -P "$$(nproc)" -n 1 clang-tidy -p build --quiet
+	printf '%s\n' $(filter %.cpp,$(sources)) | xargs -P "$$(nproc)" -n 1 clang-tidy-22 -p build --quiet
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy

@@ -19,9 +19,7 @@ BATCH = 100
 def time_prepare() -> None:
     start = time.perf_counter()
     matmux.prepare(LLAMA_8B)
-    print(
-        f"prepare, Llama 8B, every M to 16384, empty cache: {time.perf_counter() - start:.2f} s on {os.cpu_count()} cores"
-    )
+    print(f"prepare for Llama 8B: {time.perf_counter() - start:.2f} s on {os.cpu_count()} cores")
 
 
 def time_calls() -> None:

@@ -1,4 +1,4 @@
-"""Times a decode step of a transformers Llama of 8B width, with random weights, before and after `convert`."""
+"""Times a decode step of a Llama of 8B width, with random weights, before and after `convert`."""
 
 import argparse
 import copy
@@ -98,9 +98,7 @@ def main() -> None:
         "convert": matmux.torch.convert(copy.deepcopy(original)),
         "convert, FP8": matmux.torch.convert(copy.deepcopy(original), fp8=True),
     }
-    print(
-        f"{torch.cuda.get_device_name()}, {arguments.layers} layers, batch {arguments.batch}; microseconds a step"
-    )
+    print(f"{torch.cuda.get_device_name()}, {arguments.layers} layers, batch {arguments.batch}; us a step")
     print(f"{'':14}{'eager':>10}{'graphed':>10}{'compiled and graphed':>22}")
     for name, model in models.items():
         step = decode_step(model, arguments.batch)

@@ -19,8 +19,18 @@ if(TARGET fused_tests)
 endif()
 add_test(NAME example_greedy_logits COMMAND greedy_logits)
 
-add_test(NAME command_line COMMAND Python::Interpreter -m pytest -q -rs WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
-set_tests_properties(command_line PROPERTIES ENVIRONMENT "MATMUX=$<TARGET_FILE:matmux_cli>;${own_cache}")
+function(add_pytest name)
+  add_test(NAME ${name} COMMAND Python::Interpreter -m pytest -q -rs --show-capture=stdout ${ARGN}
+           WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT
+                       "MATMUX=$<TARGET_FILE:matmux_cli>;PYTHONPATH=${PROJECT_BINARY_DIR}/python;${own_cache}")
+endfunction()
+
+add_pytest(command_line --ignore tests/python)
+if(MATMUX_BUILD_PYTHON)
+  add_pytest(python tests/python --ignore tests/python/test_wheel.py)
+  add_pytest(wheel tests/python/test_wheel.py)
+endif()
 
 add_test(NAME installed_package
          COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR} -DEXAMPLES=${PROJECT_SOURCE_DIR}/examples

@@ -1,5 +1,6 @@
 #include "python/native/pytorch.hpp"
 
+#include <algorithm>
 #include <optional>
 
 #include "support/fail.hpp"
@@ -8,6 +9,20 @@ namespace matmux::python {
 namespace {
 
 nb::handle kept(nb::object object) { return object.release(); }
+
+nb::object tuple_of(std::span<const std::int64_t> numbers) {
+  nb::object tuple = nb::steal(PyTuple_New(std::ssize(numbers)));
+  if (!tuple.is_valid()) throw nb::python_error();
+  for (Py_ssize_t i = 0; i < std::ssize(numbers); ++i) PyTuple_SET_ITEM(tuple.ptr(), i, nb::int_(numbers[i]).release().ptr());
+  return tuple;
+}
+
+/// None if any part of the path is missing.
+nb::object find(nb::handle root, std::initializer_list<const char*> path) {
+  nb::object found = nb::borrow(root);
+  for (const char* name : path) found = nb::getattr(found, name, nb::none());
+  return found;
+}
 
 }  // namespace
 
@@ -23,11 +38,12 @@ struct PyTorch::Exchange {
 PyTorch::PyTorch(nb::handle module)
     : tensor_type_(kept(module.attr("Tensor"))),
       new_empty_(kept(tensor_type_.attr("new_empty"))),
+      empty_strided_cuda_(kept(find(module, {"_C", "_dynamo", "guards", "_empty_strided_cuda"}))),
+      current_gpu_(kept(find(module, {"_C", "_cuda_getDevice"}))),
       is_neg_(kept(tensor_type_.attr("is_neg"))),
       is_grad_enabled_(kept(module.attr("is_grad_enabled"))),
       increment_version_(kept(module.attr("autograd").attr("graph").attr("increment_version"))),
-      requires_grad_(PyUnicode_InternFromString("requires_grad")),
-      dtype_keyword_(kept(nb::make_tuple(nb::steal(PyUnicode_InternFromString("dtype"))))) {
+      requires_grad_(PyUnicode_InternFromString("requires_grad")) {
   for (std::size_t i = 0; i < dtypes_.size(); ++i)
     dtypes_[i] = kept(nb::getattr(module, kKnownTypes[i].name, nb::none()));
   const nb::object table = nb::getattr(tensor_type_, "__dlpack_c_exchange_api__", nb::none());
@@ -72,15 +88,19 @@ bool PyTorch::needs_gradient(nb::handle tensor) const {
 
 bool PyTorch::is_lazily_negated(nb::handle tensor) const { return is_neg_(tensor).is(Py_True); }
 
-nb::object PyTorch::empty(nb::handle like, std::span<const std::int64_t> shape, DType type) const {
-  const nb::object extents = nb::steal(PyTuple_New(std::ssize(shape)));
-  if (!extents.is_valid()) throw nb::python_error();
-  for (Py_ssize_t i = 0; i < std::ssize(shape); ++i)
-    PyTuple_SET_ITEM(extents.ptr(), i, nb::int_(shape[i]).release().ptr());
-  PyObject* const arguments[] = {like.ptr(), extents.ptr(), dtype(type).ptr()};
-  nb::object tensor = nb::steal(PyObject_Vectorcall(new_empty_.ptr(), arguments, 2, dtype_keyword_.ptr()));
-  if (!tensor.is_valid()) throw nb::python_error();
-  return tensor;
+nb::object PyTorch::empty(nb::handle like, nb::dlpack::device device, std::span<const std::int64_t> shape, DType type) const {
+  // Compiled graphs have a way around the dispatcher, which otherwise takes longer than our launch.
+  std::array<std::int64_t, 8> strides{};
+  bool goes_around = device.device_type == nb::device::cuda::value && shape.size() <= strides.size() &&
+                     !empty_strided_cuda_.is_none() && !current_gpu_.is_none() &&
+                     nb::cast<int>(current_gpu_()) == device.device_id;
+  std::int64_t stride = 1;
+  for (std::size_t i = shape.size(); goes_around && i-- > 0;) {
+    strides[i] = stride;
+    goes_around = !__builtin_mul_overflow(stride, std::max<std::int64_t>(shape[i], 1), &stride);
+  }
+  if (!goes_around) return new_empty_(like, tuple_of(shape), nb::arg("dtype") = dtype(type));
+  return empty_strided_cuda_(tuple_of(shape), tuple_of({strides.data(), shape.size()}), dtype(type));
 }
 
 void PyTorch::note_write(nb::handle tensor) const { increment_version_(tensor); }

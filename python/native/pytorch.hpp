@@ -26,8 +26,8 @@ class PyTorch {
   /// PyTorch may note a negation and leave the memory as it is.
   [[nodiscard]] bool is_lazily_negated(nb::handle tensor) const;
 
-  /// On the device of `like`.
-  [[nodiscard]] nb::object empty(nb::handle like, std::span<const std::int64_t> shape, DType type) const;
+  /// `like` is a tensor on `device`.
+  [[nodiscard]] nb::object empty(nb::handle like, nb::dlpack::device device, std::span<const std::int64_t> shape, DType type) const;
 
   /// Lets autograd notice that a tensor it saved was overwritten.
   void note_write(nb::handle tensor) const;
@@ -38,8 +38,7 @@ class PyTorch {
   explicit PyTorch(nb::handle module);
 
   // These are never released, since they must outlast the interpreter's shutdown.
-  nb::handle tensor_type_, new_empty_, is_neg_, is_grad_enabled_, increment_version_, requires_grad_,
-      dtype_keyword_;
+  nb::handle tensor_type_, new_empty_, empty_strided_cuda_, current_gpu_, is_neg_, is_grad_enabled_, increment_version_, requires_grad_;
   std::array<nb::handle, std::size(kKnownTypes)> dtypes_;
   const Exchange* exchange_ = nullptr;
 };

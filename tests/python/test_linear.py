@@ -125,7 +125,7 @@ def test_the_input_saturates_at_its_bound():
         ({"weight_scale_inv": torch.ones(())}, "the checkpoint has both"),
         (
             {"weight_scale": torch.ones(2, 3)},
-            "(3, 2) per block, or one for each of the layer's widths, but it is (2, 3)",
+            "(3, 2) per block, or one for each of widths, but it is (2, 3)",
         ),
         (
             {"weight_scale": torch.ones(3, 2, dtype=torch.int32)},
@@ -149,7 +149,7 @@ def test_a_bad_checkpoint_is_named_and_changes_nothing(change, words):
 def test_a_quantised_layer_is_close_and_takes_new_wide_weights(device, scheme):
     first, second = (nn.Linear(K, N, device=device) for _ in range(2))
     second.weight[:128, 128:] *= 50
-    layer, x = convert(first, fp8=scheme), torch.randn(9, K, device=device)
+    layer, x = convert(first, fp8=scheme), torch.randn(200, K, device=device)
     for wide in (first, second):
         assert layer.weight.dtype == E4M3
         assert ((layer(x) - wide(x)).norm(dim=0) < 0.15 * wide(x).norm(dim=0)).all()

@@ -76,29 +76,35 @@ def test_llama_matches_eagerly_compiled_and_graphed(device, fp8):
     narrow = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "vocab_size": 500}
     original = random_llama(2, device, **(narrow if device == "cpu" else {}))
     model = convert(copy.deepcopy(original), fp8=fp8)
-    # The reference has the same weights, once they are quantised, and does its own arithmetic.
-    for name, layer in model.named_modules():
-        if isinstance(layer, Linear) and layer.weight_scale is not None:
-            original.set_submodule(name, SimulatedFp8(layer))
     step, expected = decode_step(model, 4), decode_step(original, 4)()
+    # FP8's rounding errors build up through a model, so each layer is also held against its own input.
+    errors = []
+    layers = [module for module in model.modules() if isinstance(module, Linear)]
+    hooks = [
+        layer.register_forward_hook(lambda own, x, y: errors.append(error(y, simulated(own, *x))))
+        for layer in layers
+    ]
+    step()
+    assert len(errors) == 15
+    assert max(errors) < 0.005
+    for hook in hooks:
+        hook.remove()
     torch._dynamo.reset()
     compiled = torch.compile(step, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
     for variant in (step, compiled):
         logits = variant()
         print(f"relative error {error(logits, expected):.4f}")
-        assert error(logits, expected) < (0.1 if fp8 else 0.02)
+        assert error(logits, expected) < (0.25 if fp8 else 0.02)
         if device == "cuda":
             assert torch.equal(graphed(variant)(), logits)
 
 
-class SimulatedFp8(nn.Module):
-    def __init__(self, layer):
-        super().__init__()
-        self.real = layer.weight.float() * layer.weight_scale
-
-    def forward(self, x):
-        scale = x.float().abs().amax(-1, keepdim=True) / 448
-        return (((x / scale).to(torch.float8_e4m3fn).float() * scale) @ self.real.T).to(x.dtype)
+def simulated(layer, x):
+    if layer.weight_scale is None:
+        return x.float() @ layer.weight.float().T
+    scale = x.float().abs().amax(-1, keepdim=True).double().div(448).float()
+    q = (x * scale.reciprocal()).to(torch.float8_e4m3fn)
+    return (q.float() * scale) @ (layer.weight.float() * layer.weight_scale).T
 
 
 @pytest.fixture(scope="module")
@@ -118,9 +124,8 @@ def test_a_pretrained_model_keeps_its_logits_and_its_perplexity(pretrained):
     original = model(tokens, labels=tokens)
     logits = convert(model)(tokens).logits
     ratio = (convert(model, fp8=True)(tokens, labels=tokens).loss - original.loss).exp().item()
-    print(
-        f"logits differ by {(logits - original.logits).abs().max():.1e}; perplexity {original.loss.exp():.2f} x {ratio:.4f}"
-    )
+    print(f"logits differ by {(logits - original.logits).abs().max():.1e}")
+    print(f"perplexity {original.loss.exp():.2f}, times {ratio:.4f} in FP8")
     assert (
         sum(p.dtype == torch.float8_e4m3fn for p in model.parameters()) == 7 * model.config.num_hidden_layers
     )

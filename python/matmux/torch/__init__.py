@@ -1,4 +1,4 @@
-"""matmux for PyTorch: calls that `torch.compile` can trace, a linear layer, and one line to convert a model."""
+"""matmux for PyTorch: calls that can be compiled, a linear layer, and one line to convert a model."""
 
 from matmux.torch.conversion import convert
 from matmux.torch.functional import matmul, quantize, scaled_mm

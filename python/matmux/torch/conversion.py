@@ -21,8 +21,8 @@ _WIDE_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 def convert(model: Model, *, fp8: bool | Scheme = False, skip: Iterable[str] = ()) -> Model:
     """Replaces the linear layers of `model` by `matmux.torch.Linear`, and returns it.
 
-    They keep their weights, or with `fp8` have them quantised: per channel, or by the scheme that is named. The
-    output head is not quantised. `skip` names modules to leave alone, such as "lm_head" or "layers.0.mlp".
+    They keep their weights, or with `fp8` have them quantised: per channel, or by the scheme that is named.
+    The output head is not quantised. `skip` names modules to leave alone, such as "layers.0.mlp".
     An error leaves the model as it was.
     """
     if fp8 not in (False, True, "tensor", "channel", "block"):

@@ -95,8 +95,8 @@ class Fp8Weight:
                 width % SCALE_BLOCK for width in widths[:-1]
             ):
                 raise ValueError(
-                    f"weights with block scales can be fused only with their like, at multiples of {SCALE_BLOCK} rows, "
-                    f"but these have {widths} rows and {[piece.scheme for piece in pieces]} scales"
+                    f"weights with block scales fuse only with their like, at multiples of {SCALE_BLOCK} "
+                    f"rows, but these have {widths} rows and {[piece.scheme for piece in pieces]} scales"
                 )
             scales = [piece.weight_scale.expand(*map(_blocks, piece.weight.shape)) for piece in pieces]
         else:
@@ -126,6 +126,6 @@ def _shape_scale(scale: Tensor, name: str, weight: Tensor, widths: Sequence[int]
     if widths is not None and scale.shape == (len(widths),) and sum(widths) == n:
         return torch.cat([piece.expand(width, 1) for piece, width in zip(scale, widths, strict=True)])
     raise ValueError(
-        f"{name} must be one number, ({n},) per channel, {grid} per block, or one for each of the layer's widths, "
+        f"{name} must be one number, ({n},) per channel, {grid} per block, or one for each of widths, "
         f"but it is {tuple(scale.shape)}, the weight is {(n, k)} and widths is {widths}"
     )

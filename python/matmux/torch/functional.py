@@ -1,4 +1,4 @@
-"""`matmux.matmul` and `matmux.quantize` in a form that can be traced, and a stand-in for `torch._scaled_mm`."""
+"""`matmul` and `quantize` in a form that can be traced, and a stand-in for `torch._scaled_mm`."""
 
 from __future__ import annotations
 

@@ -25,8 +25,8 @@ def _frozen(tensor: Tensor) -> nn.Parameter:
 class Linear(nn.Linear):
     """`activation(input @ weight.T + bias) + residual` in one kernel. An FP8 layer first quantises its input.
 
-    `load_state_dict` takes wide weights and FP8 checkpoints alike. For a fused weight that has one scale for each
-    of its pieces, `widths` gives their rows.
+    `load_state_dict` takes wide weights and FP8 checkpoints alike. For a fused weight that has one scale
+    for each of its pieces, `widths` gives their rows.
     """
 
     weight_scale: Tensor | None
@@ -63,7 +63,7 @@ class Linear(nn.Linear):
     ) -> Linear:
         """The layer whose tensors are NAME.weight and so on, or have bare names if there is no NAME.
 
-        Several names give one layer, with their outputs side by side. One layer shares the checkpoint's memory.
+        Several names are fused, with their outputs side by side. A single one shares the checkpoint's memory.
         """
         prefixes = [f"{name.rstrip('.')}." if name else "" for name in names] or [""]
         weights = [_weight_in(tensors, prefix) for prefix in prefixes]
@@ -88,7 +88,7 @@ class Linear(nn.Linear):
         return layer
 
     def quantize_(self, scheme: Scheme = "channel") -> Linear:
-        """Replaces a wide weight by FP8, with a scale for the 'tensor', each 'channel' or each 'block' of 128x128."""
+        """Replaces a wide weight by FP8, with a scale for the tensor, each channel or each 128x128 block."""
         if scheme not in ("tensor", "channel", "block"):
             raise ValueError(f"the FP8 scheme must be 'tensor', 'channel' or 'block', but it is {scheme!r}")
         if self.weight_scale is None:
@@ -106,7 +106,7 @@ class Linear(nn.Linear):
             if input.dtype != weight.dtype and torch.is_autocast_enabled(device := input.device.type):
                 input, weight = (x.to(torch.get_autocast_dtype(device)) for x in (input, weight))
             b = weight if self.stored_k_by_n else weight.t()
-            # No constant_b: the previous kernel may be writing the weight, and through `.data` it leaves no trace.
+            # No constant_b: the previous kernel may be writing the weight, which `.data` would hide from us.
             multiply = _native.matmul if is_direct else matmul
             return multiply(input, b, bias=bias, residual=residual, activation=self.activation)
 
@@ -125,7 +125,7 @@ class Linear(nn.Linear):
         return wide.t() if self.stored_k_by_n else wide
 
     def _adopt(self, fp8: Fp8Weight) -> None:
-        """Writes over the layer's tensors where they have the right form, so that captured graphs stay good."""
+        """Writes over the layer's tensors where they have the right form, so that graphs stay good."""
         device = fp8.weight.device if self.weight.is_meta else self.weight.device
         for name, new in vars(fp8).items():
             old = getattr(self, name)
@@ -168,7 +168,7 @@ class Linear(nn.Linear):
         return super()._load_from_state_dict(state, prefix, *rest)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Linear:
-        """`.half()` and the like convert every floating-point tensor, so FP8 weights and scales pass as integers."""
+        """`.half()` and the like convert all floating-point tensors, so FP8 and scales pass as integers."""
         kept = [] if self.weight_scale is None else [self.weight, *self._buffers.values()]
 
         def keeping_type(tensor: Tensor) -> Tensor:
@@ -186,7 +186,7 @@ def _weight_in(tensors: Mapping[str, Tensor], prefix: str) -> Tensor:
         raise ValueError(f"the checkpoint has no {prefix}weight; its first names are {list(tensors)[:5]}")
     if weight.dim() != 2 or not weight.is_floating_point():
         raise TypeError(
-            f"{prefix}weight must be a floating-point matrix, but it is {tuple(weight.shape)} of {weight.dtype}"
+            f"{prefix}weight must be a matrix of floats, but it is {tuple(weight.shape)} of {weight.dtype}"
         )
     if not is_fp8(weight.dtype) and any(prefix + name in tensors for name in WEIGHT_SCALE_NAMES):
         raise TypeError(f"{prefix}weight has a scale, so it must be FP8, but it is {weight.dtype}")

@@ -1,4 +1,4 @@
-"""The registered operators, and their fake kernels. None branches on M, so one graph serves every batch size."""
+"""The registered operators and their fake kernels. None branches on M, so one graph serves every M."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _library = torch.library.Library("matmux", "DEF")
 
 
 def runs_directly(first: Tensor) -> bool:
-    """Whether nothing is recording, so that a call may skip the dispatcher, which costs as much as a launch."""
+    """Whether nothing is recording, so that a call may skip the dispatcher and its microseconds."""
     return (
         not torch.compiler.is_compiling()
         and type(first) is Tensor
@@ -124,8 +124,8 @@ def _fake_quantize(
 
 
 _register(
-    "quantize(Tensor x, str granularity, ScalarType dtype, Tensor? scale, Tensor? norm_weight, float epsilon) "
-    "-> Tensor[]",
+    "quantize(Tensor x, str granularity, ScalarType dtype, Tensor? scale, Tensor? norm_weight, "
+    "float epsilon) -> Tensor[]",
     _quantize,
     _fake_quantize,
 )
@@ -137,8 +137,8 @@ def _fake_quantized_linear(input: Tensor, weight: Tensor, *rest: Any) -> Tensor:
 
 # One operator for both kernels, so that a compiler can put nothing between them.
 _register(
-    "quantized_linear(Tensor input, Tensor weight, Tensor weight_scale, str granularity, Tensor? input_scale, "
-    "Tensor? bias, Tensor? residual, str? activation) -> Tensor",
+    "quantized_linear(Tensor input, Tensor weight, Tensor weight_scale, str granularity, "
+    "Tensor? input_scale, Tensor? bias, Tensor? residual, str? activation) -> Tensor",
     _native.quantized_linear,
     _fake_quantized_linear,
 )

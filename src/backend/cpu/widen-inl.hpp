@@ -41,19 +41,18 @@ HWY_INLINE auto from_half_bits(hn::Vec<Halves> bits) {
   return hn::PromoteTo(Floats(), hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), bits));
 }
 
-HWY_INLINE auto load_high_bytes(const std::uint8_t* from) {
-  return hn::ShiftLeft<8>(hn::PromoteTo(Halves(), hn::LoadU(hn::Rebind<std::uint8_t, Floats>(), from)));
-}
-
 HWY_INLINE auto load_widened(const F16* from) { return from_half_bits(hn::LoadU(Halves(), &from->bits)); }
-HWY_INLINE auto load_widened(const E5m2* from) { return from_half_bits(load_high_bytes(&from->bits)); }
+HWY_INLINE auto load_widened(const E5m2* from) {
+  const auto bytes = hn::LoadU(hn::Rebind<std::uint8_t, Floats>(), &from->bits);
+  return from_half_bits(hn::ShiftLeft<8>(hn::PromoteTo(Halves(), bytes)));
+}
 
 /// With a zero above its exponent, an e4m3 is the FP16 of 1/256 its value. Only the NaN's all-ones carry
 /// into that bit when one is added, and that makes it an FP16 NaN.
 HWY_INLINE auto load_widened(const E4m3* from) {
   const Halves d;
-  const auto extended = hn::BitCast(
-      d, hn::ShiftRight<1>(hn::BitCast(hn::RebindToSigned<Halves>(), load_high_bytes(&from->bits))));
+  const auto bytes = hn::LoadU(hn::Rebind<std::int8_t, Floats>(), reinterpret_cast<const std::int8_t*>(from));
+  const auto extended = hn::ShiftLeft<7>(hn::BitCast(d, hn::PromoteTo(hn::RebindToSigned<Halves>(), bytes)));
   const auto top_of_exponent = hn::Set(d, 0x4000);
   const auto number = hn::AndNot(top_of_exponent, extended);
   const auto carry = hn::And(hn::Add(number, hn::Set(d, 0x80)), top_of_exponent);

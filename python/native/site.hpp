@@ -18,7 +18,7 @@ class Site final : private Allocator {
   ~Site() = default;
 
   [[nodiscard]] std::string_view operation() const { return operation_; }
-  [[nodiscard]] Array& first() { return *arrays_[0]; }  // NOLINT(bugprone-unchecked-optional-access)
+  [[nodiscard]] Array& first() { return *arrays_[0]; }
 
   [[nodiscard]] bool is_like_first(nb::handle object) { return object.type().is(first().object().type()); }
   [[nodiscard]] bool has_copies() const;

@@ -26,8 +26,25 @@ class Arguments : public testing::Test {
 
 TEST_F(Arguments, ShapesMustAgree) {
   EXPECT_THAT(refusal(c, a, b.transposed()),
-              AllOf(HasSubstr("a is (4,6) and b is (5,6)"), HasSubstr("transposed()")));
+              AllOf(HasSubstr("a is (4,6) and b is (5,6)"), HasSubstr("is passed transposed")));
   EXPECT_THAT(refusal(c.transposed(), a, b), AllOf(HasSubstr("c must be (4,5)"), HasSubstr("it is (5,4)")));
+}
+
+TEST_F(Arguments, ScratchComesFromTheCallersAllocatorWhichMustAlignIt) {
+  struct Lender final : Allocator {
+    Buffer borrow(std::size_t bytes, Stream /*stream*/) override {
+      asked = bytes;
+      return {Buffer(), room + offset};
+    }
+    alignas(256) std::byte room[512]{};
+    std::size_t asked = 0, offset = 4;
+  } lender;
+  const Options options{.config = parse_config("cpu_blocked-8x32x128-planes1"), .allocator = &lender};
+  EXPECT_THAT(refusal(c, a, b, options), HasSubstr("must give 80 bytes aligned to 256"));
+  lender.offset = 0;
+  matmul(c, a, b, context, options);
+  EXPECT_EQ(lender.asked, 80);
+  EXPECT_EQ(memory[200], 6);
 }
 
 TEST_F(Arguments, TypesMustBeKnownPairs) {

@@ -51,6 +51,14 @@ std::vector<Exercise> exercises(bool small) {
         .residual = bf16,
         .residual_is_c = true}},
       {{.m = 140, .n = 576, .k = 8100, .values = kIntegers, .scale_a = block, .scale_b = block}},
+      {{.m = 267,
+        .n = 296,
+        .k = 4050,
+        .values = kIntegers,
+        .scale_a = block,
+        .scale_b = block,
+        .extras = {.transposed = true}}},
+      {{.m = 267, .n = 400, .k = 4050, .c_type = e5m2, .scale_a = line, .scale_b = line}},
       {{.m = 45,
         .n = 512,
         .k = 8100,
@@ -59,7 +67,7 @@ std::vector<Exercise> exercises(bool small) {
         .scale_b = block,
         .activation = Activation::swiglu}},
       {{.m = 135,
-        .n = 400,
+        .n = 416,
         .k = 8100,
         .c_type = e4m3,
         .bias = f32,
@@ -91,7 +99,10 @@ std::vector<Exercise> exercises(bool small) {
                     .scale_a = block,
                     .scale_b = line,
                     .bias = bf16,
-                    .residual = bf16}});
+                    .residual = bf16,
+                    .extras = {.transposed = true}}});
+    all.push_back(
+        {{.m = 2100, .n = 2312, .k = 300, .c_type = f32, .scale_a = line, .scale_b = line, .bias = f32}});
     all.push_back({{.m = 2100,
                     .n = 4624,
                     .k = 300,

@@ -96,9 +96,12 @@ Store store_for(const Problem& p) {
   if (p.hooks.are_compiled && !steps.are_linear()) return Store::rows;
   if (p.hooks.has_sink) return steps.in_fours && !steps.has_residual ? Store::staged : Store::rows;
   // TMA writes whole units of 16 bytes.
-  if (size_of(steps.out) != 2 || !p.c_is_aligned || p.c_cols() % 8 != 0) return Store::rows;
-  if (!steps.has_residual) return Store::staged;
-  return steps.residual == steps.out ? Store::staged_residual : Store::rows;
+  const int size = size_of(steps.out);
+  if (!p.c_is_aligned || p.c_cols() * size % 16 != 0) return Store::rows;
+  if (steps.has_residual)
+    return size == 2 && steps.residual == steps.out ? Store::staged_residual : Store::rows;
+  if (size == 2) return Store::staged;
+  return p.hooks.are_compiled ? Store::rows : size == 1 ? Store::staged_bytes : Store::staged_words;
 }
 
 int clusters_per_wave(const Geometry& g, const Device& device) {

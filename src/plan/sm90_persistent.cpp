@@ -37,6 +37,16 @@ std::vector<Tiling> make_catalogue() {
   // These fit only where sums need no promotion.
   add({.m = 128, .n = 256, .k = 128, .cluster_m = 2});
   add({.m = 128, .n = 256, .k = 128});
+  for (const int n : {144, 160, 176, 192}) add({.m = 256, .n = n, .k = 128, .cluster_n = 2});
+  for (const int n : {160, 192}) add({.m = 192, .n = n, .k = 128, .cluster_m = 2});
+  add({.m = 160, .n = 256, .k = 128, .swap = true});
+  add({.m = 200, .n = 128, .k = 128, .swap = true, .cluster_m = 2});
+  add({.m = 256, .n = 128, .k = 128, .swap = true, .cluster_n = 2});
+  for (const int n : {64, 80}) add({.m = 128, .n = n, .k = 256, .cluster_m = 2});
+  for (const int n : {96, 112}) add({.m = 128, .n = n, .k = 128, .cluster_m = 2});
+  for (const int n : {48, 64, 128}) add({.m = 128, .n = n, .k = 128, .cluster_n = 2});
+  add({.m = 192, .n = 128, .k = 128});
+  add({.m = 192, .n = 96, .k = 128});
   return tilings;
 }
 
@@ -47,6 +57,8 @@ std::string_view refusal(const Tiling& t, const Problem& p) {
   if (p.hooks.has_sink && store_for(p) == Store::staged && !t.swap && t.n % (p.is_gated() ? 32 : 16) != 0) {
     return "a sink takes its neighbours along N from blocks of 16 columns";
   }
+  if (store_for(p) == Store::staged_bytes && !t.swap && t.n % (p.is_gated() ? 32 : 16) != 0)
+    return "TMA writes FP8 in units of 16 columns";
   if (t.stages < 2 || t.stages > kMaxStages) return "the pipeline needs from 2 to 30 stages";
   if (PersistentGeometry(t, p.mainloop(), store_for(p)).stages < 2)
     return "two stages do not fit in shared memory";

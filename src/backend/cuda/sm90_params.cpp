@@ -2,6 +2,7 @@
 
 #include "backend/cuda/driver.hpp"
 #include "matmux/device/sm90/geometry.hpp"
+#include "plan/validate.hpp"
 
 namespace matmux::cuda {
 namespace {
@@ -23,9 +24,10 @@ void encode(sm90::TensorMap& map, const ConstView& matrix, int box_rows, int box
   const cuuint64_t strides[] = {static_cast<cuuint64_t>(pitch)};
   const cuuint32_t box[] = {static_cast<cuuint32_t>(box_cols), static_cast<cuuint32_t>(box_rows)};
   const cuuint32_t steps[] = {1, 1};
-  const CUtensorMapDataType type = size == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
-                                   : size == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
-                                               : CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
+  const CUtensorMapDataType type = size == 1                   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                                   : size == 2                 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                   : matrix.type == DType::i32 ? CU_TENSOR_MAP_DATA_TYPE_INT32
+                                                               : CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
   const std::int64_t box_bytes = box_cols * size;
   const CUtensorMapSwizzle swizzle = box_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                                      : box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
@@ -52,8 +54,9 @@ void encode_pieces(sm90::Params& params, const Plan& plan) {
   const Problem& p = plan.kernel_problem;
   const Tiling& t = plan.config.tiling;
   const int piece = sm90::PersistentGeometry(t, p.mainloop(), plan.schedule.store).piece_cols();
+  const DType unrounded = p.steps.out == DType::f32 ? DType::i32 : p.steps.out;
   const auto encode_like_c = [&](sm90::TensorMap& map, const void* data, std::int64_t row_stride) {
-    encode(map, {data, p.steps.out, p.m, p.c_cols(), row_stride}, t.swap ? piece : sm90::kSlabRows,
+    encode(map, {data, unrounded, p.m, p.c_cols(), row_stride}, t.swap ? piece : sm90::kSlabRows,
            t.swap ? sm90::kSlabRows : piece);
   };
   const EpilogueParams& epilogue = params.epilogue;
@@ -96,6 +99,11 @@ sm90::Params sm90_params(const Plan& plan, const KernelInputs& inputs) {
   params.stages = schedule.stages;
   params.barrier_offset = schedule.shared_bytes - sm90::kBarrierBytes;
   params.last_scale_block = static_cast<int>((p.k - 1) / kScaleBlock);
+  const Strided<const void>& of_a = inputs.scales.a;
+  params.copies_scales_in_bulk =
+      of_a.data != nullptr &&
+      has_rows_aligned_to(
+          {of_a.data, DType::f32, params.last_scale_block + 1, p.m, of_a.col_stride, of_a.row_stride}, 16);
   params.streams_b = p.m <= kLargestStreamingM;
   params.epilogue = inputs.epilogue;
   params.scales = inputs.scales;

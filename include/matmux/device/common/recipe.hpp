@@ -71,6 +71,8 @@ enum class Store : u8 {
   rows,             ///< through shared memory, and out by ordinary stores: any type, layout and hook
   staged,           ///< by TMA, while the next tile is multiplied: 16-bit types; or from registers to a sink
   staged_residual,  ///< likewise, over a residual that TMA brought in during the main loop
+  staged_bytes,     ///< by TMA, for FP8
+  staged_words,     ///< by TMA, for 32-bit types
 };
 
 }  // namespace matmux

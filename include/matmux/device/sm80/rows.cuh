@@ -45,21 +45,28 @@ MATMUX_DEVICE void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address) : "memory");
 }
 
-/// Asks L2 for what the epilogue will read of a patch, so that it arrives during the main loop.
+/// Takes 128 threads, each of which covers two lines.
 template <class AnyEpilogue>
-MATMUX_DEVICE void prefetch_inputs(const AnyEpilogue& epilogue, const Patch& patch, int thread, int threads,
-                                   bool with_residual = true) {
+MATMUX_DEVICE void prefetch_scales_and_bias(const AnyEpilogue& epilogue, const Patch& patch, int thread) {
   const Steps steps = epilogue.steps();
   const EpilogueParams& p = epilogue.params();
   if (patch.rows <= 0 || patch.cols <= 0) return;
-  if (thread < patch.cols && thread % 8 == 0) {
-    for (int half = 0; half < (epilogue.is_gated() ? 2 : 1); ++half) {
-      const i64 n = patch.n + thread + half * i64{p.n};
-      if (steps.channel_scale) prefetch(p.scale_b.address + n * p.scale_b.stride);
-      if (steps.has_bias) prefetch(p.bias.at(steps.bias, 0, n));
-    }
+  if (steps.token_scale && 2 * thread < patch.rows)
+    prefetch(p.scale_a.address + (patch.m + 2 * thread) * p.scale_a.stride);
+  for (int half = 0; 2 * thread < patch.cols && half < (epilogue.is_gated() ? 2 : 1); ++half) {
+    const i64 n = patch.n + 2 * thread + half * i64{p.n};
+    if (steps.channel_scale) prefetch(p.scale_b.address + n * p.scale_b.stride);
+    if (steps.has_bias) prefetch(p.bias.at(steps.bias, 0, n));
   }
-  if (!steps.has_residual || !with_residual) return;
+}
+
+/// Asks for what the epilogue will read of a patch, so that it arrives during the main loop.
+template <class AnyEpilogue>
+MATMUX_DEVICE void prefetch_inputs(const AnyEpilogue& epilogue, const Patch& patch, int thread, int threads) {
+  const Steps steps = epilogue.steps();
+  const EpilogueParams& p = epilogue.params();
+  prefetch_scales_and_bias(epilogue, patch, thread);
+  if (!steps.has_residual || patch.cols <= 0) return;
   constexpr int apart = 16;
   const int across = ceil_div(patch.cols, apart);
 #pragma unroll 1
@@ -86,55 +93,118 @@ class RowWriter {
     __syncwarp();
   }
 
+  /// Whether each thread has at most one batch, so that write_after() can serve.
+  MATMUX_DEVICE bool takes_one_batch() const {
+    return AnyEpilogue::knowledge == Knowledge::all && epilogue_.steps().in_fours && kCols / 4 <= kThreads &&
+           kRows <= Lanes<4>::batch * Lanes<4>::stride;
+  }
+
+  /// Loads the scales, the bias and the residual into registers, has `work` make the sums, and writes those.
+  template <class Sums, class Work>
+  MATMUX_DEVICE void write_after(const Patch& patch, const Sums& sums, const Work& work) const {
+    using L = Lanes<4>;
+    const int col = thread_ % L::across * 4;
+    const int first = part_ * L::down + thread_ / L::across;
+    const bool takes_part = thread_ < L::across * L::down && col < patch.cols && first < patch.rows;
+    Columns<4> columns{};
+    Rows<4> rows{};
+    if (takes_part) {
+      columns = load_columns<4>(patch.n + col);
+      rows = load_rows<4>(patch, first, col);
+    }
+    __syncwarp();
+    work();
+    if (takes_part) write_batch(patch, sums, first, col, columns, rows);
+    __syncwarp();
+  }
+
  private:
-  using Column = typename AnyEpilogue::Column;
+  template <int kWidth>
+  struct Lanes {
+    static constexpr int across = lesser(kCols / kWidth, kThreads);
+    static constexpr int down = kThreads / across;
+    static constexpr int stride = down * kParts;
+    /// The rows whose loads are in flight together.
+    static constexpr int batch =
+        lesser(ceil_div(kRows, stride), AnyEpilogue::knowledge == Knowledge::none ? 1 : 4);
+
+    /// A turn beyond the patch repeats the first, and is dropped.
+    static MATMUX_DEVICE int row(const Patch& patch, int first, int turn) {
+      return first + turn * stride < patch.rows ? first + turn * stride : first;
+    }
+  };
+
+  template <int kWidth>
+  struct Columns {
+    typename AnyEpilogue::Column gates[kWidth], ups[kWidth];
+  };
+
+  template <int kWidth>
+  struct Rows {
+    float scales[Lanes<kWidth>::batch];
+    Vec<kWidth> residuals[Lanes<kWidth>::batch];
+  };
 
   template <int kWidth, class Sums>
   MATMUX_DEVICE void write(const Patch& patch, const Sums& sums) const {
-    constexpr int across = lesser(kCols / kWidth, kThreads);
-    constexpr int down = kThreads / across;
-    constexpr int stride = down * kParts;
-    // A batch's loads are all in flight together.
-    constexpr int batch = lesser(ceil_div(kRows, stride), AnyEpilogue::knowledge == Knowledge::none ? 1 : 4);
-    const EpilogueParams& p = epilogue_.params();
-    const bool is_gated = epilogue_.is_gated();
-    if (thread_ >= across * down) return;
-
+    using L = Lanes<kWidth>;
+    if (thread_ >= L::across * L::down) return;
 #pragma unroll 1
-    for (int col = thread_ % across * kWidth; col < patch.cols; col += across * kWidth) {
-      const i64 n = patch.n + col;
-      Column gates[kWidth], ups[kWidth];
+    for (int col = thread_ % L::across * kWidth; col < patch.cols; col += L::across * kWidth) {
+      const Columns<kWidth> columns = load_columns<kWidth>(patch.n + col);
+#pragma unroll 1
+      for (int first = part_ * L::down + thread_ / L::across; first < patch.rows;
+           first += L::batch * L::stride)
+        write_batch(patch, sums, first, col, columns, load_rows<kWidth>(patch, first, col));
+    }
+  }
+
+  template <int kWidth>
+  MATMUX_DEVICE Columns<kWidth> load_columns(i64 n) const {
+    Columns<kWidth> columns;
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      columns.gates[i] = epilogue_.column(n + i);
+      columns.ups[i] =
+          epilogue_.is_gated() ? epilogue_.column(epilogue_.params().n + n + i) : columns.gates[i];
+    }
+    return columns;
+  }
+
+  template <int kWidth>
+  MATMUX_DEVICE Rows<kWidth> load_rows(const Patch& patch, int first, int col) const {
+    Rows<kWidth> rows;
+#pragma unroll
+    for (int turn = 0; turn < Lanes<kWidth>::batch; ++turn) {
+      const i64 m = patch.m + Lanes<kWidth>::row(patch, first, turn);
+      rows.scales[turn] = epilogue_.row_scale(m);
+      rows.residuals[turn] = load_residual<kWidth>(m, patch.n + col);
+    }
+    return rows;
+  }
+
+  template <int kWidth, class Sums>
+  MATMUX_DEVICE void write_batch(const Patch& patch, const Sums& sums, int first, int col,
+                                 const Columns<kWidth>& columns, const Rows<kWidth>& rows) const {
+    using L = Lanes<kWidth>;
+    decltype(sums.template read<kWidth>(0, 0)) gate[L::batch], up[L::batch];
+#pragma unroll
+    for (int turn = 0; turn < L::batch; ++turn) {
+      const int row = L::row(patch, first, turn);
+      gate[turn] = sums.template read<kWidth>(row, col);
+      up[turn] = epilogue_.is_gated() ? sums.template read<kWidth>(row, col + patch.up) : gate[turn];
+    }
+#pragma unroll
+    for (int turn = 0; turn < L::batch; ++turn) {
+      Vec<kWidth> y;
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
-        gates[i] = epilogue_.column(n + i);
-        ups[i] = is_gated ? epilogue_.column(p.n + n + i) : gates[i];
+        y[i] = epilogue_.activate(epilogue_.linear(gate[turn][i], rows.scales[turn], columns.gates[i]),
+                                  epilogue_.linear(up[turn][i], rows.scales[turn], columns.ups[i]));
+        y[i] = epilogue_.finish(y[i], rows.residuals[turn][i]);
       }
-
-#pragma unroll 1
-      for (int first = part_ * down + thread_ / across; first < patch.rows; first += batch * stride) {
-        decltype(sums.template read<kWidth>(0, 0)) gate[batch], up[batch];
-        Vec<kWidth> residual[batch];
-        float row_scale[batch];
-#pragma unroll
-        for (int turn = 0; turn < batch; ++turn) {
-          const int row = first + turn * stride < patch.rows ? first + turn * stride : first;
-          gate[turn] = sums.template read<kWidth>(row, col);
-          up[turn] = is_gated ? sums.template read<kWidth>(row, col + patch.up) : gate[turn];
-          row_scale[turn] = epilogue_.row_scale(patch.m + row);
-          residual[turn] = load_residual<kWidth>(patch.m + row, n);
-        }
-#pragma unroll
-        for (int turn = 0; turn < batch; ++turn) {
-          Vec<kWidth> y;
-#pragma unroll
-          for (int i = 0; i < kWidth; ++i) {
-            y[i] = epilogue_.activate(epilogue_.linear(gate[turn][i], row_scale[turn], gates[i]),
-                                      epilogue_.linear(up[turn][i], row_scale[turn], ups[i]));
-            y[i] = epilogue_.finish(y[i], residual[turn][i]);
-          }
-          emit(first + turn * stride < patch.rows, {patch.m + first + turn * stride, n}, y, gate[turn]);
-        }
-      }
+      const int row = first + turn * L::stride;
+      emit(row < patch.rows, {patch.m + row, patch.n + col}, y, gate[turn]);
     }
   }
 

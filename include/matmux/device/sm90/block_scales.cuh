@@ -6,9 +6,10 @@
 
 namespace matmux::sm90 {
 
-/// One of the warps that take turns at filling the stages' scales. It copies them one by one, so they may
-/// have any strides. Blocks beyond K, which are zero, take the last scale. Lines beyond M or N, and an
-/// operand without such scales, get ones.
+/// One of the warps that take turns at filling the stages' scales. Its lanes copy them one by one, so they
+/// may have any strides. But that takes shared memory's time from wgmma, so TMA brings those of a that lie
+/// contiguous along M. Blocks beyond K, which are zero, take the last scale. An operand without such scales
+/// gets ones.
 template <Geometry G>
 class ScaleLoader {
  public:
@@ -25,32 +26,43 @@ class ScaleLoader {
     const int line = lane() * kGranule;
     const int n = work.n + (line < half ? line : line - half);
     const bool has_b = p_.scales.b.data != nullptr && line < p_.box_n && n < p_.epilogue.n;
-    const int rows_left =
-        p_.scales.a.data != nullptr ? lesser(int{G.tiling.m}, p_.epilogue.m - work.m) - int(lane()) : 0;
-    const float* of_a = p_.scales.a.at<const float>(work.m + lane(), 0);
+    const bool has_a = p_.scales.a.data != nullptr;
+    const int height = greater(lesser(int{G.tiling.m}, p_.epilogue.m - work.m), 0);
+    const int in_bulk = p_.copies_scales_in_bulk ? height / 4 * 4 : 0;
+    const int rows_left = height - in_bulk - int(lane());
+    const float* of_a = p_.scales.a.at<const float>(work.m + in_bulk + lane(), 0);
     const float* of_b = p_.scales.b.at<const float>((n + (line < half ? 0 : p_.epilogue.n)) / kScaleBlock, 0);
 #pragma unroll 1
     for (int step = work.begin; step < work.end; ++step, ring_.advance()) {
       if (steps_to_turn_-- > 0) continue;
       steps_to_turn_ = warps - 1;
+      const auto k_of = [&](int block) {
+        return lesser(int(u32(step * G.k_blocks + block) / (kScaleBlock / kBlockDepth)), p_.last_scale_block);
+      };
       float rows[G.k_blocks][kRowsALane], granules[G.k_blocks];
 #pragma unroll
       for (int block = 0; block < G.k_blocks; ++block) {
-        const int k =
-            lesser(int(u32(step * G.k_blocks + block) / (kScaleBlock / kBlockDepth)), p_.last_scale_block);
-        const float* from = of_a + k * p_.scales.a.col_stride;
+        const float* from = of_a + k_of(block) * p_.scales.a.col_stride;
 #pragma unroll
         for (int i = 0; i < kRowsALane; ++i, from += 32 * p_.scales.a.row_stride)
-          rows[block][i] = 32 * i < rows_left ? *from : 1;
-        granules[block] = has_b ? of_b[k * p_.scales.b.col_stride] : 1;
+          rows[block][i] = has_a && 32 * i < rows_left ? *from : 1;
+        granules[block] = has_b ? of_b[k_of(block) * p_.scales.b.col_stride] : 1;
       }
       ring_.wait_until_empty();
+      if (in_bulk > 0 && lane() == 0) {
+        ring_.full().expect(G.k_blocks * in_bulk * 4);
+#pragma unroll
+        for (int block = 0; block < G.k_blocks; ++block) {
+          bulk_load(shared_address(ring_.scales(block)),
+                    of_a - in_bulk + k_of(block) * p_.scales.a.col_stride, in_bulk * 4, ring_.full());
+        }
+      }
 #pragma unroll
       for (int block = 0; block < G.k_blocks; ++block) {
         float* to = ring_.scales(block) + lane();
 #pragma unroll
         for (int i = 0; i < kRowsALane; ++i) {
-          if (32 * i + lane() < G.tiling.m) to[32 * i] = rows[block][i];
+          if (32 * i < rows_left) to[in_bulk + 32 * i] = rows[block][i];
         }
         if (line < G.tiling.n) to[G.tiling.m] = granules[block];
       }
@@ -78,7 +90,8 @@ class Factors {
       const float* of_b = scales + G.tiling.m;
       const u32 row = slab_row + fragment_row();
 #pragma unroll
-      for (int i = 0; i < 2; ++i) rows_[i] = kSwap ? of_b[row / kGranule + i] : of_a[row + 8 * i];
+      for (int i = 0; i < 2; ++i)
+        rows_[i] = kSwap ? of_b[row / kGranule + 8 * i / kGranule] : of_a[row + 8 * i];
 #pragma unroll
       for (int i = 0; i < kCols; ++i) cols_[i] = kSwap ? of_a[i / 2 * 8 + fragment_col() + i % 2] : of_b[i];
     }

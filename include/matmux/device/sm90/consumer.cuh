@@ -25,16 +25,15 @@ class Consumer {
 
   MATMUX_DEVICE u32 first_row() const { return first_row_; }
 
-  /// `before_step(step)` lets the store start its own loads.
-  template <class BeforeStep>
-  MATMUX_DEVICE void multiply(Sums& sums, int steps, const BeforeStep& before_step) {
+  MATMUX_DEVICE void start(Sums& sums) {
 #pragma unroll
     for (int i = 0; i < G.slabs * kValues; ++i) sums[i / kValues][i % kValues] = 0;
-
     is_full_ = false;
+  }
+
+  MATMUX_DEVICE void multiply(Sums& sums, int steps) {
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
-      before_step(step);
+    for (; steps > 0; --steps) {
       if (!is_full_) ring_.wait_until_full();
       if constexpr (G.promotes) {
         add_promoting(sums);
@@ -58,8 +57,7 @@ class Consumer {
     const Ring<G> stage = ring_;
     wgmma_begin();
 #pragma unroll
-    for (int i = 0; i < G.k_blocks * G.slabs; ++i)
-      issue(sums[i % G.slabs], i % G.slabs, stage.block_number(i / G.slabs), true);
+    for (int i = 0; i < G.k_blocks * G.slabs; ++i) issue(sums[i % G.slabs], i % G.slabs, i / G.slabs, true);
     wgmma_commit();
     look_ahead();
 #pragma unroll
@@ -75,7 +73,7 @@ class Consumer {
 #pragma unroll
       for (int block = 0; block < G.k_blocks; ++block) {
         wgmma_begin();
-        issue(partials[block].values, slab, stage.block_number(block), false);
+        issue(partials[block].values, slab, block, false);
         wgmma_commit();
       }
 #pragma unroll
@@ -86,14 +84,16 @@ class Consumer {
     }
   }
 
-  /// While wgmma runs: this takes the barrier's latency off the path to the next issue.
+  /// While wgmma runs: this takes the barrier's latency, and the addresses, off the path to the next issue.
   MATMUX_DEVICE void look_ahead() {
-    ring_.advance();
+    const int distance = ring_.advance() * G.k_blocks * int(ring_.block_bytes() / 16);
+    rows_ += distance;
+    cols_ += distance;
     is_full_ = ring_.is_full();
   }
 
-  MATMUX_DEVICE void issue(Accumulator (&d)[kValues], int slab, u32 block_number, bool adds_to_d) const {
-    const u32 offset = block_number * (ring_.block_bytes() / 16);
+  MATMUX_DEVICE void issue(Accumulator (&d)[kValues], int slab, int block, bool adds_to_d) const {
+    const u32 offset = block * (ring_.block_bytes() / 16);
     const u32 rows = rows_ + offset + slab * kSlabRows * kBlockBytes / 16;
     const u32 cols = cols_ + offset;
 #pragma unroll
@@ -119,7 +119,7 @@ class Consumer {
 
   Ring<G> ring_;
   u32 first_row_;
-  u32 rows_, cols_;  ///< descriptor addresses in the first stage
+  u32 rows_, cols_;  ///< descriptor addresses in the current stage
   bool is_full_;
 };
 

@@ -47,7 +47,8 @@ struct Geometry {
 
   /// The most lines of b, wherever the tile lies, that are sure to have one block scale.
   [[nodiscard]] MATMUX_FN constexpr int scale_granule() const {
-    int lines = tiling.swap ? kSwizzleRows : kScaleBlock;
+    const bool is_sized_at_launch = tiling.swap && tiling.stages == 0;
+    int lines = is_sized_at_launch ? kSwizzleRows : kScaleBlock;
     while (tiling.n / halves % lines != 0) lines /= 2;
     return lines;
   }
@@ -60,7 +61,8 @@ struct Geometry {
   /// The sums, and beside them what either the main loop or the epilogue needs.
   [[nodiscard]] MATMUX_FN constexpr int registers_needed() const {
     const int scales = !loop.block_scaled ? 0 : 2 + (tiling.swap ? cols / 4 : cols / scale_granule());
-    return slabs * cols / 2 + greater(24 + (promotes ? k_blocks * (cols / 2 + scales) : 0), 64);
+    const int epilogue = promotes || tiling.stages == 0 ? 64 : 40;
+    return slabs * cols / 2 + greater(24 + (promotes ? k_blocks * (cols / 2 + scales) : 0), epilogue);
   }
 
   /// One warp loads the operands, and others any block scales.
@@ -103,8 +105,6 @@ struct Geometry {
 /// Shared memory holds the ring, then the consumers' output buffers, then their tables of the epilogue's
 /// columns.
 struct PersistentGeometry : Geometry {
-  static constexpr int kOutputColBytes = kSlabRows * 2;  ///< one column of a slab, in a 16-bit type
-
   Store store;
   int stages;  ///< the tiling's, or as many as leave the store its room
 
@@ -123,24 +123,28 @@ struct PersistentGeometry : Geometry {
   [[nodiscard]] MATMUX_FN constexpr int patch_bytes() const { return patch_rows() * patch_pitch() * 4; }
 
   // The staged stores.
+  [[nodiscard]] MATMUX_FN constexpr int out_size() const {
+    return store == Store::staged_bytes ? 1 : store == Store::staged_words ? 4 : 2;
+  }
+  [[nodiscard]] MATMUX_FN constexpr int out_col_bytes() const { return kSlabRows * out_size(); }
   [[nodiscard]] MATMUX_FN constexpr int table_bytes() const { return consumers * cols * 8; }
 
   /// How many columns of a slab fit in a consumer's share of the memory that is left.
   [[nodiscard]] MATMUX_FN constexpr int spare_cols() const {
     return (data_budget() - ring_bytes() - stages * stage_scale_bytes() - table_bytes()) / consumers /
-           kOutputColBytes;
+           out_col_bytes();
   }
 
   /// A piece is the part of a slab that one TMA store writes. Unswapped, its rows must be a swizzle wide.
   [[nodiscard]] MATMUX_FN constexpr int piece_cols() const {
-    int width = tiling.swap ? cols : kSlabRows;
+    int width = tiling.swap ? cols : kBlockBytes / out_size();
     while (width > 8 && (out_cols() % width != 0 || width > spare_cols()))
       width = tiling.swap ? width - 8 : width / 2;
     return width;
   }
 
   [[nodiscard]] MATMUX_FN constexpr int pieces() const { return slabs * out_cols() / piece_cols(); }
-  [[nodiscard]] MATMUX_FN constexpr int piece_bytes() const { return piece_cols() * kOutputColBytes; }
+  [[nodiscard]] MATMUX_FN constexpr int piece_bytes() const { return piece_cols() * out_col_bytes(); }
   [[nodiscard]] MATMUX_FN constexpr int buffered_pieces() const {
     return lesser(pieces(), spare_cols() / piece_cols());
   }
@@ -151,9 +155,10 @@ struct PersistentGeometry : Geometry {
   /// A staged store may take two rounds, but a residual must arrive whole.
   [[nodiscard]] MATMUX_FN constexpr int store_bytes_needed() const {
     if (store == Store::rows) return 4 * consumers * patch_bytes();
-    const int whole = rows * out_cols() * 2;
-    return store == Store::staged_residual ? whole + table_bytes()
-                                           : greater(whole / 2, rows * 8 * 2 + table_bytes());
+    const int whole = rows * out_cols() * out_size();
+    return store == Store::staged_residual
+               ? whole + table_bytes()
+               : greater(whole / 2, rows * greater(8 * out_size(), 16) + table_bytes());
   }
 
   [[nodiscard]] MATMUX_FN constexpr int data_bytes() const {

@@ -37,7 +37,8 @@ struct Params {
   int stages;
   int barrier_offset;
   int last_scale_block;
-  bool streams_b;  ///< all its readers run together, so it need not stay in L2
+  bool copies_scales_in_bulk;  ///< those of a are contiguous along M, from multiples of 16 bytes
+  bool streams_b;              ///< all its readers run together, so it need not stay in L2
   EpilogueParams epilogue;
   BlockScales scales;
   Source a, b;

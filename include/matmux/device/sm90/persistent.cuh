@@ -39,6 +39,8 @@ class Persistent {
   }
 
  private:
+  static constexpr int kFetchLeadSteps = 12;
+
   /// A cluster at an edge may hold tiles wholly outside c. Their blocks still load for their peers.
   static MATMUX_DEVICE Work work_at(const Params& p, u32 position) {
     const TileIndex tile = p.order[position];
@@ -79,7 +81,15 @@ class Persistent {
       const int first_row = consumer.first_row();
       const Index corner{work.m + (T.swap ? 0 : first_row), work.n + (T.swap ? first_row : 0)};
       typename Consumer<G>::Sums sums;
-      consumer.multiply(sums, p.k_steps, [&](int step) { output.before_step(corner, step); });
+      output.begin(corner);
+      consumer.start(sums);
+      // The store's own loads go out between two runs, since a test for the right step would slow every step.
+      const int last_run = output.fetches() ? lesser(p.k_steps / 2, int{kFetchLeadSteps}) : 0;
+#pragma unroll 1
+      for (int run = 0; run < (output.fetches() ? 2 : 1); ++run) {
+        if (run == 1) output.fetch(corner);
+        consumer.multiply(sums, run == 0 ? p.k_steps - last_run : last_run);
+      }
       output.write(sums, corner);
     }
     output.finish();

@@ -63,11 +63,12 @@ class Ring {
     }
   }
 
-  MATMUX_DEVICE void advance() {
-    if (++slot_ == stages_) {
-      slot_ = 0;
-      lap_ ^= 1;
-    }
+  /// Returns by how many stages the position moved: one, or back to the first.
+  MATMUX_DEVICE int advance() {
+    if (++slot_ < stages_) return 1;
+    slot_ = 0;
+    lap_ ^= 1;
+    return 1 - int(stages_);
   }
 
  private:

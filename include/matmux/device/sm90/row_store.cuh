@@ -18,9 +18,15 @@ class RowStore {
 
   static MATMUX_DEVICE void set_up() {}
 
+  MATMUX_DEVICE void begin(Index /*corner*/) const {}
+
+  MATMUX_DEVICE bool fetches() const {
+    const Steps steps = epilogue_.steps();
+    return steps.has_residual || steps.token_scale || steps.channel_scale || steps.has_bias;
+  }
+
   /// `corner` is that of the consumer's part of the tile.
-  MATMUX_DEVICE void before_step(Index corner, int step) const {
-    if (step != greater(p_.k_steps - kPrefetchSteps, 0)) return;
+  MATMUX_DEVICE void fetch(Index corner) const {
     const sm80::Patch part(p_.epilogue, corner.row, corner.col, kSwap ? G.cols : kHeight,
                            kSwap ? kHeight : kOutCols);
     sm80::prefetch_inputs(epilogue_, part, threadIdx.x % kWarpgroup, kWarpgroup);
@@ -52,7 +58,6 @@ class RowStore {
 
  private:
   static constexpr bool kSwap = G.tiling.swap;
-  static constexpr int kPrefetchSteps = 8;
   static constexpr int kHeight = G.slabs * kSlabRows;
   static constexpr int kOutCols = G.out_cols();
   static constexpr int kRingBytes = G.ring_bytes();

@@ -33,6 +33,7 @@ class Skinny {
 
  private:
   static constexpr int kConsumerThreads = G.consumer_threads();
+  static constexpr bool kHasSpareRegisters = G.consumer_registers() - G.registers_needed() >= 24;
   static constexpr int kPitch = kLayout.partial_pitch();
 
   static MATMUX_DEVICE Sum* partials() { return reinterpret_cast<Sum*>(shared_memory()); }
@@ -72,25 +73,34 @@ class Skinny {
     sm80::Patch patch(p.epilogue, work.m, work.n, T.m, p.box_n / G.halves, p.box_n / 2);
     if (p.overlap.wait_first) wait_for_previous_kernel();
     const Epilogue<Known> epilogue(p.epilogue);
-    if (Place::split() == 0) sm80::prefetch_inputs(epilogue, patch, threadIdx.x, kConsumerThreads);
-    __syncwarp();
-
-    typename Consumer<G>::Sums sums;
-    consumer.multiply(sums, work.end - work.begin, [](int) {});
-    sync_consumers();  // the sums overwrite the ring
-    share(sums, consumer.first_row());
-
     const sm80::RowWriter<T.m, T.n / G.halves, kConsumerThreads, T.split_k, Epilogue<Known>, Hooks> writer(
         epilogue, hooks, threadIdx.x, Place::split());
-    patch.m += i64{plane()} * p.epilogue.m;  // planes lie one below another
-    if constexpr (T.split_k > 1) {
-      cluster_sync();
-      writer.write(patch, ClusterSums{});
-      cluster_meet();  // peers may still be reading this block's sums
+    patch.m += i64{plane()} * p.epilogue.m;  // planes lie one below another, and have no inputs
+
+    const auto sums_of_k = [] {
+      if constexpr (T.split_k > 1) {
+        return ClusterSums{};
+      } else {
+        return sm80::SharedSums<Sum, kPitch>{partials()};
+      }
+    }();
+    const auto multiply = [&] {
+      typename Consumer<G>::Sums sums;
+      consumer.start(sums);
+      consumer.multiply(sums, work.end - work.begin);
+      sync_consumers();  // the sums overwrite the ring
+      share(sums, consumer.first_row());
+      T.split_k > 1 ? cluster_sync() : sync_consumers();
+    };
+    if (kHasSpareRegisters && writer.takes_one_batch()) {
+      writer.write_after(patch, sums_of_k, multiply);
     } else {
-      sync_consumers();
-      writer.write(patch, sm80::SharedSums<Sum, kPitch>{partials()});
+      sm80::prefetch_inputs(epilogue, patch, threadIdx.x, kConsumerThreads);
+      __syncwarp();
+      multiply();
+      writer.write(patch, sums_of_k);
     }
+    if constexpr (T.split_k > 1) cluster_meet();  // peers may still be reading this block's sums
   }
 
   /// Lays the block's sums out in shared memory, in c's orientation.

@@ -1,4 +1,4 @@
-// The persistent kernel's Store::staged and Store::staged_residual.
+// The persistent kernel's staged stores.
 #pragma once
 
 #include "matmux/device/sm80/rows.cuh"
@@ -28,12 +28,26 @@ class StagedStore {
     }
   }
 
-  /// `corner` is that of the consumer's part of the tile. Halfway through, the last tile has left the buffer.
-  MATMUX_DEVICE void before_step(Index corner, int step) const {
+  /// `corner` is that of the consumer's part of the tile. The loads complete during the main loop.
+  MATMUX_DEVICE void begin(Index corner) {
+    if constexpr (kLoadsEarly) load_lines(corner);
+  }
+
+  MATMUX_DEVICE bool fetches() const {
     const Steps steps = epilogue_.steps();
-    if (!(kHasResidual || steps.channel_scale || steps.has_bias) || step != p_.k_steps / 2) return;
-    const sm80::Patch part(p_.epilogue, corner.row, corner.col, 1, kSwap ? G.slabs * kSlabRows : kOutCols);
-    sm80::prefetch_inputs(epilogue_, part, threadIdx.x % kWarpgroup, kWarpgroup, false);
+    return kHasResidual || steps.token_scale || steps.channel_scale || steps.has_bias;
+  }
+
+  /// Comes late in the main loop, when the last tile has left the buffer.
+  MATMUX_DEVICE void fetch(Index corner) const {
+    constexpr int height = G.slabs * kSlabRows;
+    const sm80::Patch part(p_.epilogue, corner.row, corner.col, kSwap ? G.cols : height,
+                           kSwap ? height : kOutCols);
+    if constexpr (kLoadsEarly) {
+      fill_table();
+    } else {
+      sm80::prefetch_scales_and_bias(epilogue_, part, threadIdx.x % kWarpgroup);
+    }
     if (kHasResidual && is_leader()) {
       drain_tma_stores();
       residual_barrier(consumer_).arrive_expecting(kPieces * kPieceBytes);
@@ -49,6 +63,12 @@ class StagedStore {
 
   MATMUX_DEVICE void write(const Sum (&sums)[G.slabs][G.cols / 2], Index corner) {
     Results y;
+    if (epilogue_.steps().out == DType::i32) {  // which has no steps, and passes as its bits
+#pragma unroll
+      for (int i = 0; i < G.slabs * kOutCols / 2; ++i)
+        y[i % G.slabs][i / G.slabs] = __builtin_bit_cast(float, sums[i % G.slabs][i / G.slabs]);
+      return store(y, corner);
+    }
     activate(y, sums, corner);
     add_residual(y);
     if constexpr (Hooks::has_map) map(y, corner);
@@ -77,10 +97,15 @@ class StagedStore {
   static constexpr int kBufferOffset = G.ring_bytes();
   static constexpr int kTableOffset = G.ring_bytes() + G.buffer_bytes();
   static constexpr int kBarrierOffset = G.data_bytes() + 2 * kMaxStages * 8;
-  static constexpr u32 kPitch = (kSwap ? kSlabRows : kPieceCols) * 2;
+  static constexpr u32 kOutSize = G.out_size();
+  static constexpr u32 kPitch = (kSwap ? kSlabRows : kPieceCols) * kOutSize;
+  static constexpr int kColsAThread = ceil_div(G.cols, kWarpgroup);
+  static constexpr bool kLoadsEarly =
+      AnyEpilogue::knowledge == Knowledge::all && G.consumer_registers() - G.registers_needed() >= 8;
   using Results = float[G.slabs][kOutCols / 2];
 
   static MATMUX_DEVICE bool is_leader() { return threadIdx.x % kWarpgroup == 0; }
+  static MATMUX_DEVICE int table_col(int turn) { return turn * kWarpgroup + int(threadIdx.x % kWarpgroup); }
   static MATMUX_DEVICE Mbarrier residual_barrier(u32 consumer) {
     return {shared_address(shared_memory()) + kBarrierOffset + consumer * 8};
   }
@@ -112,24 +137,41 @@ class StagedStore {
   }
 
   /// A thread has few rows but many columns, so the warpgroup fetches those together, into a table.
-  MATMUX_DEVICE void activate(Results& y, const Sum (&sums)[G.slabs][G.cols / 2], Index corner) const {
+  MATMUX_DEVICE bool uses_table() const {
     const Steps steps = epilogue_.steps();
-    const bool uses_table = AnyEpilogue::knowledge != Knowledge::all ||
-                            (kSwap ? steps.token_scale : steps.channel_scale || steps.has_bias);
-    Column* table = reinterpret_cast<Column*>(shared_memory() + kTableOffset) + consumer_ * G.cols;
-    Column rows[2 * G.slabs];
+    return AnyEpilogue::knowledge != Knowledge::all ||
+           (kSwap ? steps.token_scale : steps.channel_scale || steps.has_bias);
+  }
+
+  MATMUX_DEVICE Column* table() const {
+    return reinterpret_cast<Column*>(shared_memory() + kTableOffset) + consumer_ * G.cols;
+  }
+
+  MATMUX_DEVICE void load_lines(Index corner) {
 #pragma unroll
     for (int i = 0; i < 2 * G.slabs; ++i)
-      rows[i] = line<kSwap>(corner, i / 2 * kSlabRows + i % 2 * 8 + fragment_row());
-    if (uses_table) {
-      for (int col = threadIdx.x % kWarpgroup; col < G.cols; col += kWarpgroup)
-        table[col] = line<!kSwap>(corner, col);
-      sync();
-    }
+      rows_[i] = line<kSwap>(corner, i / 2 * kSlabRows + i % 2 * 8 + fragment_row());
+#pragma unroll
+    for (int i = 0; i < kColsAThread; ++i) cols_[i] = line<!kSwap>(corner, lesser(table_col(i), G.cols - 1));
+  }
 
+  MATMUX_DEVICE void fill_table() const {
+    if (!uses_table()) return;
+#pragma unroll
+    for (int i = 0; i < kColsAThread; ++i) {
+      if (table_col(i) < G.cols) table()[table_col(i)] = cols_[i];
+    }
+    sync();
+  }
+
+  MATMUX_DEVICE void activate(Results& y, const Sum (&sums)[G.slabs][G.cols / 2], Index corner) {
+    if constexpr (!kLoadsEarly) {
+      load_lines(corner);
+      fill_table();
+    }
     const auto linear = [&](int slab, int i) {
-      const Column row = rows[2 * slab + i / 2 % 2];
-      const Column col = uses_table ? table[i / 4 * 8 + fragment_col() + i % 2] : line<!kSwap>(corner, 0);
+      const Column row = rows_[2 * slab + i / 2 % 2];
+      const Column col = uses_table() ? table()[i / 4 * 8 + fragment_col() + i % 2] : cols_[0];
       return kSwap ? epilogue_.linear(sums[slab][i], col.scale, row)
                    : epilogue_.linear(sums[slab][i], row.scale, col);
     };
@@ -248,16 +290,43 @@ class StagedStore {
     }
   }
 
+  /// TMA permutes the 16-byte chunks of each 128 bytes by the number of those, unless rows are longer than
+  /// that.
+  static MATMUX_DEVICE u32 swizzle(u32 offset) {
+    return kPitch > kBlockBytes ? offset : offset ^ (offset / 128 % (kPitch / 16) * 16);
+  }
+
   /// Where, in a piece laid out as c is, lies the row that this lane names for a warp's 16 x 8 at `col`.
-  /// TMA's swizzle permutes the 16-byte chunks of each 128 bytes by the number of those.
   static MATMUX_DEVICE u32 block_address(u32 piece, int col) {
-    const auto swizzle = [](u32 offset) { return offset ^ (offset / 128 % (kPitch / 16) * 16); };
     const u32 block_row = threadIdx.x / 32 % 4 * 16 + (lane() & 8);
     if constexpr (kSwap) return piece + col * kPitch + swizzle(lane() % 8 * kPitch + block_row * 2);
     return piece + (swizzle((block_row + lane() % 8) * kPitch) ^ u32(col * 2));
   }
 
-  MATMUX_DEVICE void stage(const float* values, u32 piece) const {
+  /// There is no matrix store for FP8 or 32 bits, so each lane stores its own neighbours along N.
+  MATMUX_DEVICE void stage(const float* values, u32 piece) const requires(kOutSize != 2) {
+    constexpr int width = kSwap ? 1 : 2;
+    char* const first = reinterpret_cast<char*>(shared_memory()) + (piece - shared_address(shared_memory()));
+#pragma unroll
+    for (int i = 0; i < kPieceCols / 2; i += width) {
+      // The swizzle repeats every eight rows of c, and permutes each row within itself.
+      const Index own = in_c({}, fragment_row(), fragment_col() + i % 2);
+      const Index step = in_c({}, i / 2 % 2 * 8, i / 4 * 8);
+      const u32 start = swizzle(u32(own.row) * kPitch + u32(own.col) * kOutSize);
+      char* to = first + step.row * kPitch + (start ^ u32(step.col) * kOutSize);
+      Vec<width> v;
+      memcpy(&v, values + i, sizeof v);
+      if constexpr (kOutSize == 4) {
+        *reinterpret_cast<Vec<width>*>(to) = v;
+      } else if (epilogue_.steps().out == DType::e4m3) {
+        *reinterpret_cast<Vec<width, E4m3>*>(to) = rounded<E4m3>(v);
+      } else {
+        *reinterpret_cast<Vec<width, E5m2>*>(to) = rounded<E5m2>(v);
+      }
+    }
+  }
+
+  MATMUX_DEVICE void stage(const float* values, u32 piece) const requires(kOutSize == 2) {
     const auto pair = [&](const float* two) {
       return epilogue_.steps().out == DType::bf16 ? pack<Bf16>(two[0], two[1]) : pack<F16>(two[0], two[1]);
     };
@@ -271,6 +340,7 @@ class StagedStore {
   const Hooks& hooks_;
   u32 consumer_;
   u32 residual_phase_ = 0;
+  Column rows_[2 * G.slabs], cols_[kColsAThread];
 };
 
 }  // namespace matmux::sm90

@@ -64,6 +64,11 @@ struct Mbarrier {
                  : "memory");
   }
 
+  /// Adds to the bytes that the phase waits for, without arriving.
+  MATMUX_DEVICE void expect(u32 bytes) const {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+  }
+
   MATMUX_DEVICE void arrive_expecting(u32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
                  : "memory");

@@ -9,8 +9,6 @@
 namespace matmux::sm90 {
 
 /// The ordinary policy is evict_unchanged. Under evict_normal, rows that many SMs share load a fifth slower.
-/// The ordinary policy is evict_unchanged: under evict_normal, rows that many SMs share load much more
-/// slowly.
 MATMUX_DEVICE u64 l2_policy(bool evict_first) {
   u64 ordinary, first;
   asm("createpolicy.fractional.L2::evict_unchanged.b64 %0, 1.0;" : "=l"(ordinary));
@@ -53,5 +51,13 @@ MATMUX_DEVICE void commit_tma_stores() { asm volatile("cp.async.bulk.commit_grou
 
 /// Returns once this thread's stores have left shared memory.
 MATMUX_DEVICE void drain_tma_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+/// Contiguous bytes. Both addresses, and the size, are multiples of 16.
+MATMUX_DEVICE void bulk_load(u32 to, const void* from, u32 bytes, Mbarrier full) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(full.address)
+      : "memory");
+}
 
 }  // namespace matmux::sm90

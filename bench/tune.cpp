@@ -10,6 +10,7 @@ namespace matmux::bench {
 namespace {
 
 constexpr std::size_t kFinalists = 4;
+constexpr std::int64_t kFewestRowsAtPowerLimit = 512;
 constexpr double kHopeless = 1.6;  // times the best estimate
 
 void time_and_rank(const Workload& workload, std::span<Measurement> measurements, int rounds,
@@ -29,6 +30,15 @@ void time_and_rank(const Workload& workload, std::span<Measurement> measurements
   }
   std::stable_sort(measurements.begin(), measurements.end(),
                    [](const Measurement& x, const Measurement& y) { return x.score_us() < y.score_us(); });
+
+  // The cost model breaks ties. At the power limit those are wide: contenders that take turns share one
+  // clock, so the times hide which of them would keep it higher, and the model counts that.
+  const double tie_us =
+      measurements.front().score_us() * (workload.problem().m >= kFewestRowsAtPowerLimit ? 1.03 : 1.005);
+  const auto slower =
+      std::ranges::find_if(measurements, [&](const Measurement& m) { return m.score_us() > tie_us; });
+  std::ranges::stable_sort(measurements.begin(), slower, {},
+                           [](const Measurement& m) { return m.candidate.estimated_us; });
 }
 
 /// A time at one M speaks for smaller ones, but not for those below half of it or another measured one. The
@@ -37,7 +47,7 @@ TuningRow row_for(const Problem& p, std::int64_t previous_m, const Measurement& 
                   const Context& context) {
   return {.device = context.device().name,
           .compiler = context.compiler(),
-          .dtype = std::string(name_of(p.a.type)),
+          .dtype = TuningRow::kind_of(p.a.type, p.block_scaled),
           .n = p.n,
           .k = p.k,
           .m_min = std::max(previous_m, p.m <= 8 ? 0 : p.m / 2) + 1,
@@ -83,7 +93,6 @@ void tune(const Context& context, std::span<const Problem> problems, std::size_t
   // A file that is not a table is refused now, and not after the first search.
   if (std::error_code error; std::filesystem::exists(table, error)) TuningTable::load(table);
   if (problems.empty()) return;
-  if (problems.front().block_scaled) fail(ErrorKind::argument, "tuning rows do not cover block scales");
   Pool pool(context, problems.front().a.type);
   for (std::size_t i = 0; i < problems.size(); ++i) {
     const Problem& p = problems[i];

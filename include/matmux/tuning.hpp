@@ -24,6 +24,9 @@ struct TuningRow {
   std::string config;
   double microseconds = 0;
 
+  /// What `dtype` holds: a type's name, with "-block" after it for block scales, which change the main loop.
+  static std::string kind_of(DType type, bool block_scaled);
+
   [[nodiscard]] bool covers(const Problem& problem, const Device& on) const;
 
   bool operator==(const TuningRow&) const = default;

@@ -51,10 +51,8 @@ class Planner {
     return candidates;
   }
 
-  /// Rows are measured without block scales, which change the main loop, and on kernels that lambdas may
-  /// lack.
+  /// Rows are measured on kernels that lambdas may lack.
   [[nodiscard]] std::optional<Candidate> from_table(const TuningTable& table) const {
-    if (problem_.block_scaled) return std::nullopt;
     for (auto row = table.rows.rbegin(); row != table.rows.rend(); ++row) {
       if (!row->covers(problem_, device_)) continue;
       try {

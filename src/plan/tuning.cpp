@@ -72,11 +72,25 @@ TuningRow read_row(const Header& header, const csv::Record& record, std::string_
           whole("m_min"), whole("m_max"),   text("config"), *microseconds};
 }
 
+/// The type that runs the same instructions at the same rate.
+DType twin_of(DType type) {
+  switch (type) {
+    case DType::e5m2: return DType::e4m3;
+    case DType::f16: return DType::bf16;
+    default: return type;
+  }
+}
+
 }  // namespace
+
+std::string TuningRow::kind_of(DType type, bool block_scaled) {
+  return std::string(name_of(type)).append(block_scaled ? "-block" : "");
+}
 
 bool TuningRow::covers(const Problem& p, const Device& on) const {
   return n == p.n && k == p.k && m_min <= p.m && p.m <= m_max && equal_ignoring_case(device, on.name) &&
-         equal_ignoring_case(dtype, name_of(p.a.type));
+         (equal_ignoring_case(dtype, kind_of(p.a.type, p.block_scaled)) ||
+          equal_ignoring_case(dtype, kind_of(twin_of(p.a.type), p.block_scaled)));
 }
 
 TuningTable TuningTable::parse(std::string_view csv, std::string_view origin) {

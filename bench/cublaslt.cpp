@@ -68,12 +68,30 @@ struct Description {
     if (is_fp8(operands.a.type)) {
       set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, operands.steps.scale_b.tensor->data);
       set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, operands.steps.scale_a.tensor->data);
+      set_scale_modes(operands);
       set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, static_cast<std::int8_t>(operands.steps.fast_accum));
     }
-    alpha = is_integer ? 1 : std::bit_cast<std::int32_t>(is_fp8(operands.a.type) ? 1 : kScaleA * kScaleB);
+    alpha = is_integer
+                ? 1
+                : std::bit_cast<std::int32_t>(
+                      is_fp8(operands.a.type) || !operands.steps.scale_a.tensor ? 1 : kScaleA * kScaleB);
     lay_out(weights, is_n_by_k ? operands.b.transposed() : operands.b);
     lay_out(tokens, operands.a);
     lay_out(output, operands.c);
+  }
+
+  void set_scale_modes([[maybe_unused]] const Operands& operands) {
+    const ConstView& of_b = *operands.steps.scale_b.tensor;
+    if (of_b.rows * of_b.cols == 1) return;
+#if CUBLAS_VER_MAJOR * 100 + CUBLAS_VER_MINOR >= 1209
+    const bool by_line = of_b.rows == 1 && of_b.cols == operands.b.cols;
+    set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE,
+        by_line ? CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F : CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F);
+    set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE,
+        by_line ? CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F : CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F);
+#else
+    fail(ErrorKind::device, "cuBLASLt takes scales for lines and blocks from 12.9 on");
+#endif
   }
 
   template <class Value>
@@ -103,8 +121,8 @@ struct Session {
   cublasLtHandle_t handle = nullptr;
 };
 
-std::optional<Product> best_product(const std::shared_ptr<Session>& session, const Workload& workload) {
-  const auto d = std::make_shared<Description>(workload.operands(Side::peer, 0));
+std::vector<Product> propose(const std::shared_ptr<Session>& session, const Operands& like) {
+  const auto d = std::make_shared<Description>(like);
   cublasLtMatmulPreferenceOpaque_t preference{};
   check(api().cublasLtMatmulPreferenceInit_internal(&preference, sizeof preference));
   check(api().cublasLtMatmulPreferenceSetAttribute(&preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
@@ -117,7 +135,6 @@ std::optional<Product> best_product(const std::shared_ptr<Session>& session, con
   proposals.resize(status == CUBLAS_STATUS_SUCCESS ? found : 0);
 
   std::vector<Product> products;
-  std::vector<Contender> contenders;
   for (const cublasLtMatmulHeuristicResult_t& proposal : proposals) {
     const Product product = [session, d, algorithm = proposal.algo](const Operands& o, Stream stream) {
       const float beta = 0;
@@ -126,28 +143,24 @@ std::optional<Product> best_product(const std::shared_ptr<Session>& session, con
                                  session->workspace.get(), kWorkspaceBytes,
                                  static_cast<cudaStream_t>(stream)));
     };
-    if (workload.check(product)) continue;
     products.push_back(product);
-    contenders.push_back(workload.record(product, Side::peer));
   }
-  if (products.empty()) return std::nullopt;
-  const std::vector<double> times = race(contenders, 3);
-  return products[std::min_element(times.begin(), times.end()) - times.begin()];
+  return products;
 }
 
 }  // namespace
 
-Peer cublaslt(const Context& context) {
+Vendor cublaslt(const Context& context) {
   const std::size_t number = api().cublasLtGetVersion();
   return {fmt::format("cuBLASLt {}.{}.{}", number / 10000, number / 100 % 100, number % 100),
-          std::bind_front(best_product, std::make_shared<Session>(context)), true};
+          std::bind_front(propose, std::make_shared<Session>(context))};
 }
 
 }  // namespace matmux::bench
 #else
 namespace matmux::bench {
 
-Peer cublaslt(const Context& /*context*/) {
+Vendor cublaslt(const Context& /*context*/) {
   fail(ErrorKind::device,
        "cuBLASLt is not timed: matmux was built on a machine without the CUDA toolkit's headers");
 }

@@ -1,24 +1,21 @@
 #pragma once
 
-#include <optional>
+#include <vector>
 
 #include "bench/workload.hpp"
 
 namespace matmux::bench {
 
-/// Something to be timed against.
-struct Peer {
-  std::string name = "no peer";
-  /// Empty if it cannot serve the workload.
-  std::function<std::optional<Product>(const Workload&)> product = [](const Workload&) {
-    return std::nullopt;
-  };
-  bool is_vendor = false;
+struct Vendor {
+  std::string name;
+  /// The algorithms that its heuristic proposes for operands like these, with these very scales. It may have
+  /// none.
+  std::function<std::vector<Product>(const Operands&)> proposals;
 };
 
-/// The peer on NVIDIA cards, in the same accumulation mode as ours, with the fastest by measurement of the
-/// algorithms that its heuristic proposes. It takes plain products, with per-tensor scales, and runs on the
-/// first visible GPU. Throws if the library is missing.
-Peer cublaslt(const Context& context);
+/// The peer on NVIDIA cards, in the same accumulation mode as ours. It takes products with no epilogue, and
+/// runs on the first visible GPU. Group scales must be contiguous along M, and block scales along K. Throws
+/// if the library is missing.
+Vendor cublaslt(const Context& context);
 
 }  // namespace matmux::bench

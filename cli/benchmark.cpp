@@ -23,6 +23,25 @@ struct Mode {
 constexpr Mode kModes[] = {
     {"plain", Pdl::off, false}, {"default", Pdl::automatic, false}, {"constant_b", Pdl::automatic, true}};
 
+struct Peer {
+  std::string name = "no peer";
+  std::function<std::optional<Product>(const Workload&)> product = [](const Workload&) {
+    return std::nullopt;
+  };
+  bool is_vendor = false;
+};
+
+std::optional<Product> fastest_proposal(const Vendor& vendor, const Workload& workload) {
+  std::vector<Product> products = vendor.proposals(workload.operands(Side::peer, 0));
+  std::erase_if(products, [&](const Product& product) { return workload.check(product).has_value(); });
+  if (products.empty()) return std::nullopt;
+  std::vector<Contender> contenders;
+  contenders.reserve(products.size());
+  for (const Product& product : products) contenders.push_back(workload.record(product, Side::peer));
+  const std::vector<double> times = race(contenders, 3);
+  return products[std::min_element(times.begin(), times.end()) - times.begin()];
+}
+
 Peer find_peer(const Context& context, const std::string& against) {
   if (against == "divisor-rule") {
     return {"the divisor rule", [](const Workload& workload) -> std::optional<Product> {
@@ -34,7 +53,8 @@ Peer find_peer(const Context& context, const std::string& against) {
   }
   if (against == "nothing" || context.device().platform != Platform::cuda) return {};
   try {
-    return cublaslt(context);
+    const Vendor vendor = cublaslt(context);
+    return {vendor.name, std::bind_front(fastest_proposal, vendor), true};
   } catch (const Error& error) {
     fmt::print("{}\n", error.what());
     return {};

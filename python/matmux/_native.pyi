@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from os import PathLike
 from typing import Any, Literal, TypeAlias, TypedDict, TypeVar
 
@@ -85,4 +85,7 @@ def quantized_linear(
     residual: _Array | None,
     activation: Activation | None,
 ) -> _Array: ...
+def cublaslt_proposals(
+    a: _Array, b: _Array, out: _Array, scale_a: _Array | None, scale_b: _Array | None
+) -> list[Callable[[_Array, _Array, _Array], None]]: ...
 def default_out_dtype(dtype: _DType, has_steps: bool) -> str: ...

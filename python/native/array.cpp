@@ -135,21 +135,23 @@ void Array::require_plain_values() const {
          "torch.inference_mode() or torch.no_grad()",
          operation_, name_);
   }
-  // Only the imaginary parts of conjugates are, and those lie at odd elements. Asking costs a twentieth of a call.
+  // Only the imaginary parts of conjugates are, and those lie at odd elements. Asking costs a twentieth of a
+  // call.
   const bool is_odd = (reinterpret_cast<std::uintptr_t>(data_) & size_of(type_)) != 0;
   if (is_odd && torch.is_lazily_negated(object_))
     fail(ErrorKind::argument, "{}: {} is a lazily negated view; pass {}.resolve_neg()", operation_, name_,
          name_);
 }
 
-Array Array::empty(std::string_view name, Shape shape, DType type) const {
+Array Array::empty(std::string_view name, Shape shape, DType type, Order order) const {
   if (library_ == Library::other) {
     fail(ErrorKind::type,
          "{}: results can be made only for NumPy and PyTorch, but {} is a {}; pass out=", operation_, name_,
          nb::inst_name(object_).c_str());
   }
   return {operation_, name,
-          library_ == Library::numpy ? numpy_empty(shape, type) : PyTorch::imported()->empty(object_, device_, shape, type),
+          library_ == Library::numpy ? numpy_empty(shape, type)
+                                     : PyTorch::imported()->empty(object_, device_, shape, type, order),
           library_, Access::write};
 }
 

@@ -24,7 +24,8 @@ class Array {
   Array(std::string_view operation, std::string_view name, nb::handle object, Access access = Access::read);
 
   /// A new array of this one's library, on its device.
-  [[nodiscard]] Array empty(std::string_view name, Shape shape, DType type) const;
+  [[nodiscard]] Array empty(std::string_view name, Shape shape, DType type,
+                            Order order = Order::packed) const;
 
   /// With the last dimension as its columns, and all others as its rows. Where no one stride steps through
   /// those, an input is replaced by a packed copy, and an output is refused.

@@ -10,4 +10,7 @@ void bind_products(nb::module_& module);
 /// explain, prepare and tune.
 void bind_planning(nb::module_& module);
 
+/// The vendor's library, for the benchmark.
+void bind_peers(nb::module_& module);
+
 }  // namespace matmux::python

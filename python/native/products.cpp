@@ -195,8 +195,11 @@ struct Quantized {
                                                   {"group", Granularity::group}}),
                 .static_scale = !given_scale.is_none()},
         values(site.new_output("q", site.first().shape(), type)),
-        scales(options.static_scale ? site.input("scale", given_scale)
-                                    : site.new_output("scale", scale_shape(site, k), DType::f32)),
+        scales(options.static_scale
+                   ? site.input("scale", given_scale)
+                   : site.new_output(
+                         "scale", scale_shape(site, k), DType::f32,
+                         options.granularity == Granularity::group ? Order::tokens_first : Order::packed)),
         q(values.matrix()),
         scale(scales.matrix()) {
     if (options.static_scale && options.granularity != Granularity::tensor)

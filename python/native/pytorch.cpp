@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <vector>
 
 #include "support/fail.hpp"
 
@@ -13,8 +14,20 @@ nb::handle kept(nb::object object) { return object.release(); }
 nb::object tuple_of(std::span<const std::int64_t> numbers) {
   nb::object tuple = nb::steal(PyTuple_New(std::ssize(numbers)));
   if (!tuple.is_valid()) throw nb::python_error();
-  for (Py_ssize_t i = 0; i < std::ssize(numbers); ++i) PyTuple_SET_ITEM(tuple.ptr(), i, nb::int_(numbers[i]).release().ptr());
+  for (Py_ssize_t i = 0; i < std::ssize(numbers); ++i)
+    PyTuple_SET_ITEM(tuple.ptr(), i, nb::int_(numbers[i]).release().ptr());
   return tuple;
+}
+
+std::vector<std::int64_t> strides_for(std::span<const std::int64_t> shape, Order order) {
+  std::vector<std::int64_t> strides(shape.size());
+  std::uint64_t stride = 1;  // it can wrap only for a size that PyTorch refuses
+  for (std::size_t i = shape.size() - (order == Order::packed ? 0 : 1); i-- > 0;) {
+    strides[i] = static_cast<std::int64_t>(stride);
+    stride *= std::max<std::int64_t>(shape[i], 1);
+  }
+  if (order == Order::tokens_first) strides.back() = static_cast<std::int64_t>(round_up(stride, 4));
+  return strides;
 }
 
 /// None if any part of the path is missing.
@@ -37,7 +50,7 @@ struct PyTorch::Exchange {
 
 PyTorch::PyTorch(nb::handle module)
     : tensor_type_(kept(module.attr("Tensor"))),
-      new_empty_(kept(tensor_type_.attr("new_empty"))),
+      new_empty_strided_(kept(tensor_type_.attr("new_empty_strided"))),
       empty_strided_cuda_(kept(find(module, {"_C", "_dynamo", "guards", "_empty_strided_cuda"}))),
       current_gpu_(kept(find(module, {"_C", "_cuda_getDevice"}))),
       is_neg_(kept(tensor_type_.attr("is_neg"))),
@@ -88,19 +101,15 @@ bool PyTorch::needs_gradient(nb::handle tensor) const {
 
 bool PyTorch::is_lazily_negated(nb::handle tensor) const { return is_neg_(tensor).is(Py_True); }
 
-nb::object PyTorch::empty(nb::handle like, nb::dlpack::device device, std::span<const std::int64_t> shape, DType type) const {
+nb::object PyTorch::empty(nb::handle like, nb::dlpack::device device, std::span<const std::int64_t> shape,
+                          DType type, Order order) const {
+  const bool is_on_gpu = device.device_type != nb::device::cpu::value;
+  const nb::object strides = tuple_of(strides_for(shape, is_on_gpu ? order : Order::packed));
   // Compiled graphs have a way around the dispatcher, which otherwise takes longer than our launch.
-  std::array<std::int64_t, 8> strides{};
-  bool goes_around = device.device_type == nb::device::cuda::value && shape.size() <= strides.size() &&
-                     !empty_strided_cuda_.is_none() && !current_gpu_.is_none() &&
-                     nb::cast<int>(current_gpu_()) == device.device_id;
-  std::int64_t stride = 1;
-  for (std::size_t i = shape.size(); goes_around && i-- > 0;) {
-    strides[i] = stride;
-    goes_around = !__builtin_mul_overflow(stride, std::max<std::int64_t>(shape[i], 1), &stride);
-  }
-  if (!goes_around) return new_empty_(like, tuple_of(shape), nb::arg("dtype") = dtype(type));
-  return empty_strided_cuda_(tuple_of(shape), tuple_of({strides.data(), shape.size()}), dtype(type));
+  if (is_on_gpu && !empty_strided_cuda_.is_none() && !current_gpu_.is_none() &&
+      nb::cast<int>(current_gpu_()) == device.device_id)
+    return empty_strided_cuda_(tuple_of(shape), strides, dtype(type));
+  return new_empty_strided_(like, tuple_of(shape), strides, nb::arg("dtype") = dtype(type));
 }
 
 void PyTorch::note_write(nb::handle tensor) const { increment_version_(tensor); }

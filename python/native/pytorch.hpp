@@ -27,7 +27,8 @@ class PyTorch {
   [[nodiscard]] bool is_lazily_negated(nb::handle tensor) const;
 
   /// `like` is a tensor on `device`.
-  [[nodiscard]] nb::object empty(nb::handle like, nb::dlpack::device device, std::span<const std::int64_t> shape, DType type) const;
+  [[nodiscard]] nb::object empty(nb::handle like, nb::dlpack::device device,
+                                 std::span<const std::int64_t> shape, DType type, Order order) const;
 
   /// Lets autograd notice that a tensor it saved was overwritten.
   void note_write(nb::handle tensor) const;
@@ -38,7 +39,8 @@ class PyTorch {
   explicit PyTorch(nb::handle module);
 
   // These are never released, since they must outlast the interpreter's shutdown.
-  nb::handle tensor_type_, new_empty_, empty_strided_cuda_, current_gpu_, is_neg_, is_grad_enabled_, increment_version_, requires_grad_;
+  nb::handle tensor_type_, new_empty_strided_, empty_strided_cuda_, current_gpu_, is_neg_, is_grad_enabled_,
+      increment_version_, requires_grad_;
   std::array<nb::handle, std::size(kKnownTypes)> dtypes_;
   const Exchange* exchange_ = nullptr;
 };

@@ -26,8 +26,8 @@ Array& Site::output(std::string_view name, nb::handle object) {
   return array;
 }
 
-Array& Site::new_output(std::string_view name, Shape shape, DType type) {
-  return admit(first().empty(name, shape, type));
+Array& Site::new_output(std::string_view name, Shape shape, DType type, Order order) {
+  return admit(first().empty(name, shape, type, order));
 }
 
 Array& Site::admit(Array array) {

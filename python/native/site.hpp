@@ -25,7 +25,7 @@ class Site final : private Allocator {
 
   Array& input(std::string_view name, nb::handle object);
   Array& output(std::string_view name, nb::handle object);
-  Array& new_output(std::string_view name, Shape shape, DType type);
+  Array& new_output(std::string_view name, Shape shape, DType type, Order order = Order::packed);
 
   /// Calls `work(context, stream, allocator)` without the GIL.
   template <class Work>

@@ -14,6 +14,10 @@ namespace nb = nanobind;
 /// What str() gives.
 inline std::string text_of(nb::handle object) { return nb::str(object).c_str(); }
 
+/// How a new array lies in memory. The GPU kernels read group scales fastest with the tokens next to each
+/// other, from multiples of four.
+enum class Order { packed, tokens_first };
+
 struct KnownType {
   DType type;
   nb::dlpack::dtype_code code;

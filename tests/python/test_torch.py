@@ -89,6 +89,27 @@ def test_one_compiled_graph_serves_every_m(device):
     assert backend.frame_count == 1
 
 
+def test_group_scales_keep_their_layout_when_compiled(device):
+    def product(x, weight, scale):
+        q, groups = matmux.torch.quantize(x, "group")
+        return matmux.torch.matmul(q, weight.T, scale_a=groups, scale_b=scale), groups + 1
+
+    backend, weight, scale = (
+        backend_for(device),
+        integers(256, 384, device=device),
+        torch.rand(3, 2, device=device),
+    )
+    compiled = torch.compile(product, backend=backend, fullgraph=True)
+    for m in (7, 1, 130):
+        x = torch.randn(m, 384, device=device)
+        torch._dynamo.decorators.mark_unbacked(x, 0)
+        q, groups = matmux.quantize(x, "group")
+        result, more = compiled(x, weight, scale)
+        assert_same(result, matmux.matmul(q, weight.T, scale_a=groups.contiguous(), scale_b=scale))
+        assert_same(more, groups + 1)
+    assert backend.frame_count == 1
+
+
 def test_compiled_with_dynamic_shapes_and_out(device):
     def accumulate(x, b, out):
         return matmux.torch.matmul(x, b, out=out, residual=out, scale_a=2.0)

@@ -118,9 +118,15 @@ def _fake_quantize(
     x: Tensor, granularity: Granularity, dtype: torch.dtype, scale: Tensor | None, *_: Any
 ) -> list[Tensor]:
     q = x.new_empty(x.shape, dtype=dtype)
-    groups = (x.shape[-1] + SCALE_BLOCK - 1) // SCALE_BLOCK if granularity == "group" else 1
-    shape = () if granularity == "tensor" else (*x.shape[:-1], groups)
-    return [q, x.new_empty(shape, dtype=torch.float32)] if scale is None else [q]
+    if scale is not None:
+        return [q]
+    if granularity != "group":
+        return [q, x.new_empty(() if granularity == "tensor" else (*x.shape[:-1], 1), dtype=torch.float32)]
+    found = x.new_empty((*x.shape[:-1], (x.shape[-1] + SCALE_BLOCK - 1) // SCALE_BLOCK), dtype=torch.float32)
+    if x.is_cuda:  # the tokens lie next to each other, from multiples of four
+        tokens = x.new_empty(x.shape[:-1])
+        found = found.new_empty_strided(found.shape, (*tokens.stride(), (tokens.numel() + 3) // 4 * 4))
+    return [q, found]
 
 
 _register(

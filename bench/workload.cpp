@@ -140,7 +140,10 @@ Options Workload::make_steps() {
   Options options{.activation = steps.activation, .fast_accum = p.fast_accum, .tf32 = p.tf32};
   if (steps.out == DType::i32) return options;
   const std::int64_t blocks = p.block_scaled ? ceil_div(p.k, kScaleBlock) : 1;
-  options.scale_a = constant(DType::f32, p.block_scaled || steps.token_scale ? p.m : 1, blocks, kScaleA);
+  options.scale_a = constant(DType::f32, steps.token_scale ? p.m : 1, 1, kScaleA);
+  if (p.block_scaled)  // contiguous along M, as every kernel for Hopper prefers
+    options.scale_a =
+        constant(DType::f32, blocks, round_up(p.m, 4), kScaleA).transposed().block(0, 0, p.m, blocks);
   options.scale_b = constant(DType::f32, blocks,
                              p.block_scaled        ? ceil_div(p.n, kScaleBlock)
                              : steps.channel_scale ? p.n

@@ -16,7 +16,7 @@ using bench::Scaling;
 
 class Correctness : public OnEachDevice {
  protected:
-  std::optional<std::string> fault_in(const Case& spec) { return Trial(context(), spec).run(); }
+  std::optional<std::string> fault_in(const Case& spec) { return Trial(context(), adapted(spec)).run(); }
 
   Mirrored times_transposed(const Mirrored& a, const Mirrored& weight, const Options& options = {}) {
     Mirrored c(context(), DType::f32, a.device().rows, weight.device().rows);
@@ -29,7 +29,8 @@ class Correctness : public OnEachDevice {
 MATMUX_ON_EACH_DEVICE(Correctness);
 
 TEST_P(Correctness, EveryConfigInTheCatalogue) {
-  for (const bench::Verdict& verdict : bench::selftest(context(), catalogue(context().device()), false)) {
+  const std::vector<Config> configs = catalogue(context().device());
+  for (const bench::Verdict& verdict : bench::selftest(context(), configs, is_on_a_model())) {
     EXPECT_THAT(verdict.faults, testing::IsEmpty()) << name_of(verdict.config);
   }
 }
@@ -56,7 +57,7 @@ TEST_P(Correctness, EmptyProblems) {
             kRight);
 
   Mirrored c(context(), DType::f32, 2, 2);
-  matmul(c.device(), {nullptr, DType::e4m3, 2, 0}, {nullptr, DType::e4m3, 0, 2}, context());
+  matmul(c.device(), {nullptr, narrow(), 2, 0}, {nullptr, narrow(), 0, 2}, context());
   c.download();
   EXPECT_EQ(element(c.host(), 1, 1), 0);
 }
@@ -87,8 +88,8 @@ TEST_P(Correctness, PartialScaleBlocks) {
 }
 
 TEST_P(Correctness, GroupScalesInEitherOrder) {
-  const Mirrored a = matrix(DType::e4m3, 4, 512, [](auto, auto k) { return k % 128 <= k / 128 ? 1 : 0; });
-  const Mirrored weight = matrix(DType::e4m3, 8, 512, [](auto, auto) { return 1; });
+  const Mirrored a = matrix(narrow(), 4, 512, [](auto, auto k) { return k % 128 <= k / 128 ? 1 : 0; });
+  const Mirrored weight = matrix(narrow(), 8, 512, [](auto, auto) { return 1; });
   for (const bool is_column_major : {false, true}) {
     Mirrored scales(context(), DType::f32, 4, 4, {.transposed = is_column_major});
     scales.fill([](auto row, auto group) { return float(1 << (4 * row + group)); });
@@ -99,7 +100,8 @@ TEST_P(Correctness, GroupScalesInEitherOrder) {
 }
 
 TEST_P(Correctness, Fp8OutputIsScaledSaturatesAndKeepsNan) {
-  const Mirrored eights = matrix(DType::e4m3, 8, 16, [](auto row, auto) { return row == 7 ? NAN : 8; });
+  if (!takes(narrow(), DType::e4m3)) GTEST_SKIP() << "the device has no e4m3 output";
+  const Mirrored eights = matrix(narrow(), 8, 16, [](auto row, auto) { return row == 7 ? NAN : 8; });
   Mirrored c(context(), DType::e4m3, 8, 8);
   for (const auto& [out_scale, wanted] : {std::pair(0.25, 256), std::pair(1.0, 448), std::pair(-9.0, -448)}) {
     matmul(c.device(), eights.device(), eights.device().transposed(), context(),
@@ -111,6 +113,7 @@ TEST_P(Correctness, Fp8OutputIsScaledSaturatesAndKeepsNan) {
 }
 
 TEST_P(Correctness, TheLongestIntegerSumIsExact) {
+  if (!takes(DType::i8, DType::i32)) GTEST_SKIP() << "the device takes no i8";
   const Mirrored a = matrix(DType::i8, 3, kMaxIntegerK, [](auto, auto k) { return k == 0 ? -127 : -128; });
   Mirrored c(context(), DType::i32, 3, 3);
   for (const std::optional<int> split_k : {std::optional(1), std::optional<int>()}) {
@@ -128,14 +131,14 @@ TEST_P(Correctness, Fp32IsNotRoundedUnlessAsked) {
 }
 
 TEST_P(Correctness, AVeryLongKIsSplitAndItsEpilogueAppliedOnce) {
-  Trial trial(context(), {.m = 4,
-                          .n = 6,
-                          .k = 300000,
-                          .c_type = DType::f32,
-                          .values = Values::small_integers,
-                          .bias = DType::f32,
-                          .residual = DType::f32,
-                          .residual_is_c = true});
+  Trial trial(context(), adapted({.m = 4,
+                                  .n = 6,
+                                  .k = 300000,
+                                  .c_type = DType::f32,
+                                  .values = Values::small_integers,
+                                  .bias = DType::f32,
+                                  .residual = DType::f32,
+                                  .residual_is_c = true}));
   if (context().device().units > 1) {
     EXPECT_GT(plan(trial.problem(), context().device()).config.planes, 1);
   }
@@ -146,7 +149,8 @@ TEST_P(Correctness, AVeryLongKIsSplitAndItsEpilogueAppliedOnce) {
 }
 
 TEST_P(Correctness, EveryCodeOfEveryNarrowTypeIsReadExactly) {
-  for (const DType type : {DType::e4m3, DType::e5m2, DType::f16, DType::bf16, DType::i8}) {
+  for (const DType type : kInputDTypes) {
+    if (size_of(type) > 2 || !takes(type)) continue;
     const std::int64_t codes = std::int64_t{1} << (8 * size_of(type));
     Mirrored weight = matrix(type, codes, 32, [](auto, auto) { return 0; });
     for (std::int64_t code = 0; code < codes; ++code)
@@ -163,8 +167,8 @@ TEST_P(Correctness, EveryCodeOfEveryNarrowTypeIsReadExactly) {
 
 TEST_P(Correctness, ANanSpoilsOnlyItsOwnRow) {
   const Mirrored a =
-      matrix(DType::e4m3, 5, 256, [](auto row, auto col) { return row == 2 && col == 200 ? NAN : 1; });
-  Mirrored c = times_transposed(a, matrix(DType::e4m3, 24, 256, [](auto, auto) { return 1; }));
+      matrix(narrow(), 5, 256, [](auto row, auto col) { return row == 2 && col == 200 ? NAN : 1; });
+  Mirrored c = times_transposed(a, matrix(narrow(), 24, 256, [](auto, auto) { return 1; }));
   for (int i = 0; i < 5 * 24; ++i)
     EXPECT_THAT(element(c.host(), i / 24, i % 24), testing::NanSensitiveDoubleEq(i / 24 == 2 ? NAN : 256));
 }
@@ -172,8 +176,8 @@ TEST_P(Correctness, ANanSpoilsOnlyItsOwnRow) {
 TEST_P(Correctness, ALargeFirstProductDoesNotSwallowTheRest) {
   const auto value = [](std::int64_t, std::int64_t k) { return k == 0 ? 256 : 1; };
   for (const std::int64_t m : {1, 512}) {
-    Mirrored c = times_transposed(matrix(DType::e4m3, m, 16384, value),
-                                  matrix(DType::e4m3, 128, 16384, value), {.split_k = 1});
+    Mirrored c = times_transposed(matrix(narrow(), m, 16384, value), matrix(narrow(), 128, 16384, value),
+                                  {.split_k = 1});
     EXPECT_NEAR(element(c.host(), m - 1, 127), 81919, 81919 * 0.002);
   }
 }
@@ -183,8 +187,8 @@ TEST_P(Correctness, LongPositiveSumsKeepTheirPrecision) {
   const auto uniform = [&](std::int64_t, std::int64_t) {
     return std::uniform_real_distribution<float>()(random);
   };
-  Mirrored a = matrix(DType::e4m3, 16, 16384, uniform);
-  Mirrored weight = matrix(DType::e4m3, 16, 16384, uniform);
+  Mirrored a = matrix(narrow(), 16, 16384, uniform);
+  Mirrored weight = matrix(narrow(), 16, 16384, uniform);
   Mirrored c = times_transposed(a, weight, {.split_k = 1});
   for (int i = 0; i < 16 * 16; ++i) {
     const double exact =
@@ -194,10 +198,11 @@ TEST_P(Correctness, LongPositiveSumsKeepTheirPrecision) {
 }
 
 TEST_P(Correctness, MoreThanTwoToTheThirtyOneElements) {
+  if (is_on_a_model()) GTEST_SKIP() << "too large for a software model";
   constexpr std::int64_t m = 32769;
   constexpr std::int64_t n = 65536;
-  const Mirrored a = matrix(DType::e4m3, m, 16, [](auto row, auto k) { return k == 3 ? float(row % 7) : 0; });
-  const Mirrored weight = matrix(DType::e4m3, n, 16, [](auto col, auto) { return float(col % 5); });
+  const Mirrored a = matrix(narrow(), m, 16, [](auto row, auto k) { return k == 3 ? float(row % 7) : 0; });
+  const Mirrored weight = matrix(narrow(), n, 16, [](auto col, auto) { return float(col % 5); });
   const Buffer memory = context().allocate(m * n * sizeof(Bf16));
   const View c{memory.get(), DType::bf16, m, n};
   matmul(c, a.device(), weight.device().transposed(), context());
@@ -208,10 +213,38 @@ TEST_P(Correctness, MoreThanTwoToTheThirtyOneElements) {
   }
 }
 
+/// Only the rows are touched, so this reaches offsets of over 32 bits even on a software model.
+TEST_P(Correctness, RowsThatLieGibibytesApart) {
+  constexpr std::int64_t size = 80;
+  const auto value = [](std::int64_t row, std::int64_t col) { return float((row * 3 + col) % 5); };
+  // 64 rows span over 2 GiB; and then only all of them do.
+  for (const std::int64_t pitch : {std::int64_t{28} << 20, std::int64_t{15} << 20}) {
+    const Buffer memory = context().allocate(size * pitch * sizeof(F16));
+    const View both{memory.get(), DType::f16, size, 2 * size, pitch};
+    const View x = both.block(0, 0, size, size);
+    const View c = both.block(0, size, size, size);
+    std::vector<F16> line(size);
+    for (std::int64_t row = 0; row < size; ++row) {
+      for (std::int64_t col = 0; col < size; ++col) line[col] = from_float<F16>(value(row, col));
+      context().upload(x.address(row, 0), line.data(), size * sizeof(F16));
+    }
+    for (const bool transposes : {false, true}) {
+      matmul(c, x, transposes ? x.transposed() : x, context());
+      context().download(line.data(), c.address(size - 1, 0), size * sizeof(F16));
+      for (std::int64_t col = 0; col < size; ++col) {
+        float wanted = 0;
+        for (std::int64_t k = 0; k < size; ++k)
+          wanted += value(size - 1, k) * (transposes ? value(col, k) : value(k, col));
+        ASSERT_EQ(to_float(line[col]), wanted) << "column " << col << ", pitch " << pitch;
+      }
+    }
+  }
+}
+
 TEST_P(Correctness, TheSameCallGivesTheSameBitsAtEveryPdlLevel) {
-  Trial trial(context(), {.m = 16, .n = 512, .k = 8192, .c_type = DType::f32});
+  Trial trial(context(), adapted({.m = 16, .n = 512, .k = 8192, .c_type = DType::f32}));
   std::vector<unsigned char> first;
-  for (int run = 0; run < 100; ++run) {
+  for (int run = 0; run < (is_on_a_model() ? 5 : 100); ++run) {
     trial.c().poison();
     trial.enqueue({.pdl = static_cast<Pdl>(run % 5), .constant_b = run % 2 == 0});
     trial.c().download();
@@ -222,7 +255,7 @@ TEST_P(Correctness, TheSameCallGivesTheSameBitsAtEveryPdlLevel) {
 }
 
 TEST_P(Correctness, AReplayReadsNewScales) {
-  Mirrored one = matrix(DType::e4m3, 8, 16, [](auto, auto) { return 1; });
+  Mirrored one = matrix(narrow(), 8, 16, [](auto, auto) { return 1; });
   Mirrored scale(context(), DType::f32, 1, 1);
   Mirrored c(context(), DType::f16, 8, 8);
   const Replay replay = context().record([&](Stream stream) {
@@ -247,7 +280,7 @@ TEST_P(Correctness, ThreadsShareAContext) {
 }
 
 TEST_P(Correctness, TheChecksThemselvesCatchFaults) {
-  Trial trial(context(), {.m = 5, .n = 9, .k = 300, .c_type = DType::f32});
+  Trial trial(context(), adapted({.m = 5, .n = 9, .k = 300, .c_type = DType::f32}));
   EXPECT_THAT(trial.judge().value_or(""), HasSubstr("nan"));
   const float wrong = 1000;
   trial.enqueue();

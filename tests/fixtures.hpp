@@ -3,12 +3,13 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <array>
 #include <cstdlib>
 #include <filesystem>
 #include <optional>
 #include <string>
 
-#include "bench/trial.hpp"
+#include "bench/ability.hpp"
 #include "matmux/matmux.hpp"
 
 namespace matmux::test {
@@ -22,6 +23,12 @@ using testing::HasSubstr;
 
 inline const std::optional<std::string> kRight = std::nullopt;
 
+/// Where the shared correctness suite runs.
+inline constexpr std::array kDevices{"cpu", "cuda", "metal"};
+
+/// Whether the device is a software model, which is too slow for the largest cases.
+inline bool is_on_a_model() { return std::getenv("MATMUX_TEST_ON_A_MODEL") != nullptr; }
+
 /// The message of the Error that `action` throws.
 template <class Action>
 std::string error_of(const Action& action) {
@@ -33,15 +40,26 @@ std::string error_of(const Action& action) {
   return "(nothing was thrown)";
 }
 
-/// Skips the test where the device is absent.
+/// Skips the test where the device is absent. A software model is never absent.
 class DeviceTest : public testing::Test {
  protected:
   void open(const std::string& device) {
     const std::string absence = error_of([&] { context_.emplace(ContextOptions{.device = device}); });
-    if (!context_) GTEST_SKIP() << absence;
+    if (context_) return;
+    ASSERT_FALSE(is_on_a_model()) << absence;
+    GTEST_SKIP() << absence;
   }
 
   [[nodiscard]] const Context& context() const { return *context_; }
+
+  [[nodiscard]] bool takes(DType input, DType output = DType::f32) const {
+    return bench::takes(context().device(), input, output);
+  }
+
+  /// e4m3, or what the device takes in its place.
+  [[nodiscard]] DType narrow() const { return bench::input_like(DType::e4m3, context().device()); }
+
+  [[nodiscard]] Case adapted(const Case& spec) const { return bench::adapted(spec, context().device()); }
 
   /// A row-major matrix on the device.
   Mirrored matrix(DType type, std::int64_t rows, std::int64_t cols,
@@ -60,8 +78,8 @@ class OnEachDevice : public DeviceTest, public testing::WithParamInterface<const
   void SetUp() override { open(GetParam()); }
 };
 
-#define MATMUX_ON_EACH_DEVICE(Suite)                                  \
-  INSTANTIATE_TEST_SUITE_P(On, Suite, testing::Values("cpu", "cuda"), \
+#define MATMUX_ON_EACH_DEVICE(Suite)                               \
+  INSTANTIATE_TEST_SUITE_P(On, Suite, testing::ValuesIn(kDevices), \
                            [](const auto& test) { return test.param; })
 
 class TemporaryDirectory {

@@ -86,7 +86,7 @@ class Random : public DeviceTest, public testing::WithParamInterface<std::tuple<
 };
 
 INSTANTIATE_TEST_SUITE_P(
-    On, Random, testing::Combine(testing::Values("cpu", "cuda"), testing::Range(0U, 2000 / kCasesABatch)),
+    On, Random, testing::Combine(testing::ValuesIn(kDevices), testing::Range(0U, 2000 / kCasesABatch)),
     [](const auto& test) { return fmt::format("{}_{}", std::get<0>(test.param), std::get<1>(test.param)); });
 
 TEST_P(Random, Cases) {
@@ -95,7 +95,8 @@ TEST_P(Random, Cases) {
   std::vector<Problem> problems;
   for (unsigned seed = first_seed; seed < first_seed + kCasesABatch; ++seed) {
     Generator generator(seed);
-    Problem& problem = problems.emplace_back(trials.emplace_back(context(), generator.any_case()).problem());
+    const Trial& trial = trials.emplace_back(context(), adapted(generator.any_case()));
+    Problem& problem = problems.emplace_back(trial.problem());
     problem.config = generator.any_config(problem, context().device());
   }
   context().prepare(problems);

@@ -9,19 +9,28 @@
 #define MATMUX_FN inline
 #endif
 
+// Metal has no long long, and keeps its constants in an address space of their own.
+#ifdef __METAL_VERSION__
+#define MATMUX_CONSTANT constexpr constant
+#define MATMUX_LONG long
+#else
+#define MATMUX_CONSTANT inline constexpr
+#define MATMUX_LONG long long
+#endif
+
 namespace matmux {
 
 using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
-using u64 = unsigned long long;
+using u64 = unsigned MATMUX_LONG;
 using Int8 = signed char;
-using i64 = long long;
+using i64 = MATMUX_LONG;
 
 template <class T, class U>
-constexpr bool kSame = false;
+MATMUX_CONSTANT bool kSame = false;
 template <class T>
-inline constexpr bool kSame<T, T> = true;
+MATMUX_CONSTANT bool kSame<T, T> = true;
 
 template <bool kCondition, class Then, class Otherwise>
 struct Chosen {

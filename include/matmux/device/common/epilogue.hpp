@@ -1,6 +1,4 @@
-// What follows the K sum, written once for every back end:
-//
-//   y = (activation(scale_a * scale_b * sum + bias) + residual) * out_scale
+// Where the numbers of the formula come from, and which of its steps a kernel has.
 #pragma once
 
 #include "matmux/device/common/recipe.hpp"
@@ -54,18 +52,6 @@ struct AnySteps {
   static MATMUX_FN const Steps& of(const EpilogueParams& params) { return params.steps; }
 };
 
-namespace detail {
-
-#ifdef __CUDA_ARCH__
-MATMUX_FN float error_function(float x) { return erff(x); }
-MATMUX_FN float times_sigmoid(float x, float of) { return __fdividef(x, 1 + __expf(-of)); }
-#else
-MATMUX_FN float error_function(float x) { return __builtin_erff(x); }
-MATMUX_FN float times_sigmoid(float x, float of) { return x / (1 + __builtin_expf(-of)); }
-#endif
-
-}  // namespace detail
-
 /// The steps, apart, so that a kernel can do once for a row or a column what belongs to it. Construction
 /// reads global memory, so under PDL it comes after the wait.
 template <class Known>
@@ -98,21 +84,11 @@ class Epilogue {
   }
 
   [[nodiscard]] MATMUX_FN float linear(float sum, float row, Column col) const {
-    return knowledge == Knowledge::all && !steps().has_bias ? sum * row * col.scale
-                                                            : sum * row * col.scale + col.bias;
+    return formula::linear(sum, row, col.scale, knowledge != Knowledge::all || steps().has_bias, col.bias);
   }
 
-  /// `up` is the matching value from b's second half, and counts only under swiglu.
   [[nodiscard]] MATMUX_FN float activate(float x, float up) const {
-    switch (steps().activation) {
-      case Activation::relu: return x < 0 ? 0 : x;  // in this order a NaN stays
-      case Activation::gelu: return 0.5F * x * (1 + detail::error_function(x * 0.70710678F));
-      case Activation::gelu_tanh: return detail::times_sigmoid(x, x * (1.59576912F + 0.07135482F * x * x));
-      case Activation::silu: return detail::times_sigmoid(x, x);
-      case Activation::swiglu: return detail::times_sigmoid(x, x) * up;
-      case Activation::none: break;
-    }
-    return x;
+    return formula::activate(steps().activation, x, up);
   }
 
   [[nodiscard]] MATMUX_FN float residual(i64 m, i64 n) const {
@@ -120,7 +96,7 @@ class Epilogue {
   }
 
   [[nodiscard]] MATMUX_FN float finish(float y, float residual) const {
-    return (steps().has_residual ? y + residual : y) * out_scale_;
+    return formula::finish(y, steps().has_residual, residual, out_scale_);
   }
 
  private:

@@ -1,12 +1,10 @@
 // What a kernel is compiled for, beside its Tiling.
 #pragma once
 
+#include "matmux/device/common/formula.hpp"
 #include "matmux/device/common/types.hpp"
 
 namespace matmux {
-
-/// Group and block scales cover this many elements a side.
-constexpr int kScaleBlock = 128;
 
 /// A line is a row of a, a column of b, or a row of c.
 enum class Layout : u8 {
@@ -41,9 +39,6 @@ struct Mainloop {
 
   constexpr bool operator==(const Mainloop&) const = default;
 };
-
-/// swiglu is silu(gate) * up, where b's first half of columns is the gate, and c has half as many.
-enum class Activation : u8 { none, relu, gelu, gelu_tanh, silu, swiglu };
 
 /// Which of the epilogue's steps a call has.
 struct Steps {

@@ -1,0 +1,59 @@
+// What follows the K sum, written once for every back end:
+//
+//   y = (activation(scale_a * scale_b * sum + bias) + residual) * out_scale
+//
+// Metal compiles this file and base.hpp, so they keep to C++17, and take no pointer or reference.
+#pragma once
+
+#include "matmux/device/common/base.hpp"
+
+namespace matmux {
+
+/// Group and block scales cover this many elements a side.
+MATMUX_CONSTANT int kScaleBlock = 128;
+
+/// swiglu is silu(gate) * up, where b's first half of columns is the gate, and c has half as many.
+enum class Activation : u8 { none, relu, gelu, gelu_tanh, silu, swiglu };
+
+namespace formula {
+
+#if defined(__CUDA_ARCH__)
+MATMUX_FN float error_function(float x) { return erff(x); }
+MATMUX_FN float times_sigmoid(float x, float of) { return __fdividef(x, 1 + __expf(-of)); }
+#elif defined(__METAL_VERSION__)
+/// Metal has no erf. This is Abramowitz and Stegun's 7.1.26, which is within 1.5e-7 before rounding.
+MATMUX_FN float error_function(float x) {
+  const float t = 1 / (1 + 0.3275911F * metal::fabs(x));
+  const float series =
+      t * (0.254829592F + t * (-0.284496736F + t * (1.421413741F + t * (-1.453152027F + t * 1.061405429F))));
+  return metal::copysign(1 - series * metal::exp(-x * x), x);
+}
+MATMUX_FN float times_sigmoid(float x, float of) { return x / (1 + metal::exp(-of)); }
+#else
+MATMUX_FN float error_function(float x) { return __builtin_erff(x); }
+MATMUX_FN float times_sigmoid(float x, float of) { return x / (1 + __builtin_expf(-of)); }
+#endif
+
+MATMUX_FN float linear(float sum, float row_scale, float column_scale, bool has_bias, float bias) {
+  return has_bias ? sum * row_scale * column_scale + bias : sum * row_scale * column_scale;
+}
+
+/// `up` is the matching value from b's second half, and counts only under swiglu.
+MATMUX_FN float activate(Activation activation, float x, float up) {
+  switch (activation) {
+    case Activation::relu: return x < 0 ? 0 : x;  // in this order a NaN stays
+    case Activation::gelu: return 0.5F * x * (1 + error_function(x * 0.70710678F));
+    case Activation::gelu_tanh: return times_sigmoid(x, x * (1.59576912F + 0.07135482F * x * x));
+    case Activation::silu: return times_sigmoid(x, x);
+    case Activation::swiglu: return times_sigmoid(x, x) * up;
+    case Activation::none: break;
+  }
+  return x;
+}
+
+MATMUX_FN float finish(float y, bool has_residual, float residual, float out_scale) {
+  return (has_residual ? y + residual : y) * out_scale;
+}
+
+}  // namespace formula
+}  // namespace matmux

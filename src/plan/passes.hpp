@@ -7,6 +7,11 @@
 
 namespace matmux {
 
+/// Whether the device's kernels take operands of any layout as they lie, so that it has no repacking pass.
+inline bool reads_any_layout(const Device& device) {
+  return device.platform == Platform::cpu || device.platform == Platform::metal;
+}
+
 /// See Plan::kernel_problem.
 Problem kernel_problem(const Config& config, const Problem& problem);
 

@@ -4,6 +4,7 @@
 #include <sys/file.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <random>
 #include <system_error>
@@ -15,6 +16,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
+/// Linux shortens a longer read or write, but macOS refuses one of 2 GiB.
+constexpr std::size_t kMostAtOnce = std::size_t{1} << 30;
+
 [[noreturn]] void fail_with_errno(std::string_view action, const fs::path& path) {
   const std::string cause = std::generic_category().message(errno);
   fail(ErrorKind::file, "cannot {} {}: {}", action, path.string(), cause);
@@ -22,7 +26,7 @@ namespace fs = std::filesystem;
 
 bool write_all(int descriptor, std::string_view bytes) {
   while (!bytes.empty()) {
-    const ssize_t written = ::write(descriptor, bytes.data(), bytes.size());
+    const ssize_t written = ::write(descriptor, bytes.data(), std::min(bytes.size(), kMostAtOnce));
     if (written < 0 && errno != EINTR) return false;
     if (written > 0) bytes.remove_prefix(static_cast<std::size_t>(written));
   }
@@ -61,8 +65,9 @@ std::string InputFile::read(std::uint64_t offset, std::uint64_t bytes, std::stri
   }
   std::string contents(bytes, '\0');
   for (std::uint64_t done = 0; done < bytes;) {
+    const std::size_t wanted = std::min<std::size_t>(bytes - done, kMostAtOnce);
     const ssize_t got =
-        ::pread(descriptor_.get(), &contents[done], bytes - done, static_cast<off_t>(offset + done));
+        ::pread(descriptor_.get(), &contents[done], wanted, static_cast<off_t>(offset + done));
     if (got == 0) fail(ErrorKind::file, "{} was truncated while it was being read", name_);
     if (got < 0 && errno != EINTR) fail_with_errno("read", name_);
     if (got > 0) done += static_cast<std::uint64_t>(got);

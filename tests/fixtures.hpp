@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdlib>
 #include <filesystem>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -44,7 +45,8 @@ std::string error_of(const Action& action) {
 class DeviceTest : public testing::Test {
  protected:
   void open(const std::string& device) {
-    const std::string absence = error_of([&] { context_.emplace(ContextOptions{.device = device}); });
+    const std::string absence =
+        error_of([&] { context_ = std::make_unique<Context>(ContextOptions{.device = device}); });
     if (context_) return;
     ASSERT_FALSE(is_on_a_model()) << absence;
     GTEST_SKIP() << absence;
@@ -70,7 +72,7 @@ class DeviceTest : public testing::Test {
   }
 
  private:
-  std::optional<Context> context_;
+  std::unique_ptr<Context> context_;
 };
 
 class OnEachDevice : public DeviceTest, public testing::WithParamInterface<const char*> {

@@ -51,6 +51,7 @@ class Metal : public DeviceTest {
 };
 
 class MetalDevice : public testing::Test {
+ protected:
   void TearDown() override {
     controls().machine = {};
     EXPECT_EQ(controls().live_objects(), 0);

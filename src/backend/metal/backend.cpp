@@ -12,7 +12,7 @@
 namespace matmux::metal {
 namespace {
 
-class MetalBackend final : public Backend, public std::enable_shared_from_this<MetalBackend> {
+class MetalBackend final : public Backend {
  public:
   [[nodiscard]] const Device& device() const override { return gpu_.device(); }
   [[nodiscard]] std::string compiler() const override { return "Metal Shading Language 4.0"; }
@@ -28,7 +28,7 @@ class MetalBackend final : public Backend, public std::enable_shared_from_this<M
       if (call.options.stream != nullptr)
         encode(prepared, call, call.options.stream);
       else
-        queue_.submit([&](Id commands) { encode(prepared, call, commands); });
+        queue_->submit([&](Id commands) { encode(prepared, call, commands); });
     };
   }
 
@@ -47,25 +47,25 @@ class MetalBackend final : public Backend, public std::enable_shared_from_this<M
       if (region && !region->is_shared)
         fail(ErrorKind::argument, "copy: the CPU reaches only shared buffers, but {} is not in one", address);
     }
-    queue_.finish();
+    queue_->finish();
     std::memcpy(to, from, bytes);
   }
 
-  void synchronize() override { queue_.finish(); }
+  void synchronize() override { queue_->finish(); }
 
   /// A command buffer runs only once, so each replay encodes anew.
   Replay record(std::function<void(Stream)> enqueue) override {
-    return [self = shared_from_this(), enqueue = std::move(enqueue)] {
+    return [queue = queue_, enqueue = std::move(enqueue)] {
       const AutoreleasePool pool;
-      const Object commands = self->queue_.submit(enqueue);
-      self->queue_.finish();
+      const Object commands = queue->submit(enqueue);
+      queue->finish();
       return send<double>(commands.get(), "GPUEndTime") - send<double>(commands.get(), "GPUStartTime");
     };
   }
 
  private:
   Gpu gpu_;
-  Queue queue_{gpu_.get()};
+  std::shared_ptr<Queue> queue_ = std::make_shared<Queue>(gpu_.get());
 };
 
 }  // namespace

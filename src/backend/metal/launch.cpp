@@ -84,7 +84,7 @@ m5::Matrix transposed(m5::Matrix matrix) {
 bool fits_a_tensor(const ConstView& lines, int most_lines, i64& pitch) {
   if (lines.cols > 1 && lines.col_stride != 1) return false;
   if (lines.rows > 1)
-    return pitch >= lines.cols && pitch < (std::int64_t{1} << 31) / (most_lines * size_of(lines.type));
+    return pitch >= lines.cols && pitch < (std::int64_t{1} << 31) / most_lines / size_of(lines.type);
   pitch = m5::kStepBytes;  // of one line: any will do that is no shorter than a step's
   return true;
 }

@@ -42,6 +42,7 @@ Method find_method(Id receiver, const char* selector) {
 }
 
 AutoreleasePool::AutoreleasePool() : token_(runtime().push_pool()) {}
+// NOLINTNEXTLINE(bugprone-exception-escape): the runtime is open by now
 AutoreleasePool::~AutoreleasePool() { runtime().pop_pool(token_); }
 
 Id class_named(const char* name) { return runtime().class_named(name); }

@@ -64,7 +64,7 @@ class Object {
     std::swap(id_, other.id_);
     return *this;
   }
-  ~Object() { send(id_, "release"); }
+  ~Object() { send(id_, "release"); }  // NOLINT(bugprone-exception-escape): the runtime is open by now
 
   [[nodiscard]] Id get() const { return id_; }
   explicit operator bool() const { return id_ != nullptr; }

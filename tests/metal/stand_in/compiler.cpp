@@ -40,7 +40,7 @@ const char* sanitizer() {
 bool succeeds(std::vector<const char*> command, const std::string& log) {
   const char* search_path = std::getenv("PATH");
   const std::string path = std::string("PATH=") + (search_path != nullptr ? search_path : "");
-  const char* environment[] = {path.c_str(), nullptr};
+  const char* const environment[] = {path.c_str(), nullptr};
   command.push_back(nullptr);
   posix_spawn_file_actions_t actions;
   ::posix_spawn_file_actions_init(&actions);

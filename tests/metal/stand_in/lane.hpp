@@ -49,7 +49,7 @@ struct Lane {
 
 void barrier();
 
-enum class Number { f16, bf16, f32 };
+enum class Number : char { f16, bf16, f32 };
 
 float widen(Number type, unsigned short bits);
 unsigned short narrow(Number type, float value);

@@ -136,7 +136,7 @@ void run_oldest();
 
 /// As if from commandBufferWithUnretainedReferences.
 struct CommandBuffer : Object {
-  enum Status : UInt { kNotEnqueued = 0, kCommitted = 2, kCompleted = 4, kError = 5 };
+  enum Status : std::uint8_t { kNotEnqueued = 0, kCommitted = 2, kCompleted = 4, kError = 5 };
 
   Status state = kNotEnqueued;
   bool is_encoding = false;
@@ -187,8 +187,8 @@ struct Encoder : Object {
   void set_pipeline(Object* pipeline) { next.pipeline = &as<Pipeline>(pipeline); }
   void set_bytes(const void* bytes, UInt length, UInt index) {
     require(length <= 4096 && length % sizeof(UInt) == 0 && index == 0, "setBytes has a bad length or index");
-    next.words.assign(static_cast<const UInt*>(bytes),
-                      static_cast<const UInt*>(bytes) + length / sizeof(UInt));
+    next.words.resize(length / sizeof(UInt));
+    std::memcpy(next.words.data(), bytes, length);
   }
   void set_threadgroup_memory(UInt length, UInt index) {
     require(length <= 32768 && length % 16 == 0 && index == 0,

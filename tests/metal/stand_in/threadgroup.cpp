@@ -60,6 +60,7 @@ Crew& crew() {
   return all;
 }
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): it is arithmetic alone
 const auto kHalves = []() noexcept {
   std::array<float, 1 << 16> values{};
   for (int bits = 0; bits < 1 << 16; ++bits) values[bits] = matmux::to_float(matmux::F16{matmux::u16(bits)});

@@ -24,7 +24,7 @@ MATMUX_FN constexpr int threadgroup_bytes(int rows, int cols) {
   return greater((rows + cols) * kStepBytes, rows * cols * 4);
 }
 
-enum Format : int { kAbsent, kF16, kBf16, kF32, kI8, kI32 };
+enum Format : u8 { kAbsent, kF16, kBf16, kF32, kI8, kI32 };
 
 /// Matrices come by address and not as bound buffers, which Metal assumes never to alias.
 #ifdef __METAL_VERSION__
@@ -36,7 +36,7 @@ using Address = u64;
 struct Matrix {
   Address data;
   i64 row_stride, col_stride;
-  int format;
+  int format;       ///< a Format
   float if_absent;  ///< every element, where there is no data
 };
 

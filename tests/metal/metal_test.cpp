@@ -159,6 +159,14 @@ TEST_F(Metal, BadHooksAreExplained) {
               HasSubstr("the buffer x is e4m3"));
 }
 
+TEST_F(Metal, QuantizeIsRefused) {
+  const Mirrored x(context(), DType::f16, 1, 8);
+  const Mirrored q(context(), DType::e4m3, 1, 8);
+  const Mirrored scale(context(), DType::f32, 1, 1);
+  EXPECT_THAT(error_of([&] { quantize(q.device(), scale.device(), x.device(), context()); }),
+              HasSubstr("Apple M5 takes no e4m3"));
+}
+
 TEST_F(Metal, MemoryThatIsNotInOneBufferIsRefused) {
   Mirrored x = matrix(DType::f32, 4, 4, [](auto, auto) { return 1; });
   Mirrored c(context(), DType::f32, 4, 4);
@@ -235,6 +243,18 @@ TEST_F(MetalEngine, ScratchLivesAsLongAsItsCommandBuffer) {
   const Replay replay = context().record([&](Stream stream) { trial.enqueue({.stream = stream}); });
   EXPECT_EQ(replay(), 2) << "the stand-in's clock counts dispatches";
   EXPECT_EQ(trial.judge(), kRight);
+}
+
+TEST_F(Metal, TheCallersAllocatorLendsTheScratch) {
+  struct Lender final : Allocator {
+    std::function<Buffer(std::size_t)> source;
+    Buffer borrow(std::size_t bytes, Stream /*stream*/) override { return source(bytes); }
+  } lender;
+  Trial trial(context(), {16, 64, 4096, DType::f16});
+  lender.source = [&](std::size_t bytes) { return context().allocate(bytes); };
+  EXPECT_EQ(trial.run({.allocator = &lender}), kRight);
+  lender.source = [&](std::size_t bytes) { return context().allocate(bytes / 2); };
+  EXPECT_THAT(error_of([&] { trial.enqueue({.allocator = &lender}); }), HasSubstr("the allocator's memory"));
 }
 
 TEST_F(Metal, CallsThatAreNeverAwaitedDoNotPileUp) {

@@ -64,10 +64,14 @@ class Operands {
     return scale.tensor ? matrix(name, *scale.tensor) : absent(scale.number);
   }
 
-  m5::Matrix planes(const Gpu& gpu, const Plan& plan) {
+  m5::Matrix planes(const Gpu& gpu, const Plan& plan, const Call& call) {
+    const Problem& p = plan.kernel_problem;
+    if (const Buffer lent = call.callers_scratch(plan.scratch.bytes()))
+      return matrix("the allocator's memory", {lent.get(), DType::f32, plan.config.planes * p.m, p.n},
+                    kReadWrite);
     const Object scratch = gpu.new_buffer(plan.scratch.bytes(), kResourceStorageModePrivate);
     uses_.push_back({scratch, kReadWrite});
-    return {send<UInt>(scratch.get(), "gpuAddress"), plan.kernel_problem.n, 1, m5::kF32, 0};
+    return {send<UInt>(scratch.get(), "gpuAddress"), p.n, 1, m5::kF32, 0};
   }
 
  private:
@@ -175,7 +179,7 @@ void encode(const Prepared& prepared, const Call& call, Id commands) {
   m5::ProductParams product = product_params(prepared, call, operands);
   m5::ReduceParams reduce{absent(0), plan.config.planes, product.epilogue};
   if (prepared.reducer != nullptr) {
-    reduce.planes = operands.planes(prepared.gpu, plan);
+    reduce.planes = operands.planes(prepared.gpu, plan, call);
     product.epilogue = no_epilogue(reduce.planes, prepared.problem.m, prepared.problem.n);
   }
 

@@ -1,4 +1,4 @@
-# Apple's GPU, on a machine that has none. On a Mac, matmux_tests uses the real one.
+# Apple's GPU, on a machine that has none.
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux" OR CMAKE_CROSSCOMPILING)
   return()
 endif()

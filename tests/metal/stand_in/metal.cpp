@@ -291,7 +291,6 @@ std::size_t live_objects() {
 
 }  // namespace
 
-// NOLINTBEGIN(misc-use-internal-linkage): these are found by dlsym
 extern "C" {
 
 Controls& metal_stand_in() {
@@ -312,6 +311,5 @@ Object* objc_getClass(const char* name) {
   return (new CompileOptionsClass)->autorelease();
 }
 }
-// NOLINTEND(misc-use-internal-linkage)
 
 }  // namespace stand_in

@@ -55,7 +55,6 @@ void Object::attach(const void* key, Object* value) {
 bool is_alive(const Object* object) { return alive().contains(object); }
 std::size_t count_alive() { return alive().size(); }
 
-// NOLINTBEGIN(misc-use-internal-linkage): these are found by dlsym
 extern "C" {
 
 // A selector is its name, and an object its own class.
@@ -88,6 +87,5 @@ void objc_autoreleasePoolPop(Pool* pool) {
   delete pool;
 }
 }
-// NOLINTEND(misc-use-internal-linkage)
 
 }  // namespace stand_in

@@ -1,0 +1,17 @@
+// Takes the place of the CUDA back end where CUDA's headers cannot be had, as on macOS.
+#include "backend/cuda/backend.hpp"
+#include "backend/cuda/nvrtc.hpp"
+#include "support/fail.hpp"
+
+namespace matmux::cuda {
+namespace {
+
+[[noreturn]] void refuse() { fail(ErrorKind::device, "the library was built with MATMUX_WITH_CUDA off"); }
+
+}  // namespace
+
+std::shared_ptr<Backend> open(std::optional<int> /*ordinal*/, const jit::Cache& /*cache*/) { refuse(); }
+
+const jit::Compiler& nvrtc(int /*driver_version*/) { refuse(); }
+
+}  // namespace matmux::cuda

@@ -34,8 +34,9 @@ Expected dot(const std::vector<double>& a, const std::vector<double>& b);
 /// How far a result may lie from its Expected.
 class Tolerance {
  public:
-  /// `short_accumulator`: Hopper's tensor cores sum FP8 in about 14 bits.
-  static Tolerance rounding(const Problem& problem, bool short_accumulator);
+  /// `short_accumulator`: Hopper's tensor cores sum FP8 in about 14 bits. `truncates_tf32`: the device cuts
+  /// its inputs to TF32, and does not round them.
+  static Tolerance rounding(const Problem& problem, bool short_accumulator, bool truncates_tf32 = false);
 
   /// For values that every step holds exactly: only the last rounding, to nearest even, is allowed.
   static Tolerance exact(DType output);

@@ -4,7 +4,8 @@
 
 #include <array>
 
-#include "bench/trial.hpp"
+#include "bench/ability.hpp"
+#include "plan/passes.hpp"
 
 namespace matmux::bench {
 namespace {
@@ -114,15 +115,6 @@ std::vector<Exercise> exercises(bool small) {
   return all;
 }
 
-bool serves(const Problem& problem, const Device& device) {
-  try {
-    plan(problem, device);
-    return true;
-  } catch (const Error&) {
-    return false;
-  }
-}
-
 struct Entry {
   Verdict* verdict;
   Problem problem;
@@ -133,7 +125,7 @@ std::vector<Entry> entries_for(const Exercise& exercise, std::size_t number, con
   std::vector<Entry> entries;
   for (Verdict& verdict : verdicts) {
     const Config config{verdict.config.family, verdict.config.tiling, exercise.planes,
-                        exercise.repack && device.platform != Platform::cpu};
+                        exercise.repack && !reads_any_layout(device)};
     Entry entry{&verdict, trial.problem({.config = exercise.is_for_every_config ? verdict.config : config})};
     if (serves(entry.problem, device)) entries.push_back(std::move(entry));
   }
@@ -155,7 +147,7 @@ std::vector<Verdict> selftest(const Context& context, const std::vector<Config>&
 
   const std::vector<Exercise> all = exercises(small);
   for (std::size_t number = 0; number < all.size(); ++number) {
-    Trial trial(context, all[number].spec);
+    Trial trial(context, adapted(all[number].spec, context.device()));
     const std::vector<Entry> entries = entries_for(all[number], number, trial, verdicts, context.device());
     std::vector<Problem> problems(entries.size());
     for (std::size_t i = 0; i < entries.size(); ++i) problems[i] = entries[i].problem;

@@ -142,7 +142,9 @@ std::optional<std::string> Trial::judge(const Options& options) {
                         (spec_.activation == Activation::none || spec_.activation == Activation::relu);
   const bool is_hopper = context_.device().architecture == 90 &&
                          !(options.config && backend_of(options.config->family) != "sm90");
-  const Tolerance tolerance = is_exact ? Tolerance::exact(c.type) : Tolerance::rounding(seen, is_hopper);
+  const bool truncates = context_.device().platform == Platform::metal;
+  const Tolerance tolerance =
+      is_exact ? Tolerance::exact(c.type) : Tolerance::rounding(seen, is_hopper, truncates);
   std::vector<std::optional<std::string>> faults(c.rows);
   parallel_for(c.rows, [&](std::int64_t row) {
     for (std::int64_t col = 0; col < c.cols && !faults[row]; ++col) {

@@ -76,7 +76,7 @@ void Pool::reserve(std::int64_t elements) {
   with_element_type(type_, [&](auto zero) {
     std::vector<decltype(zero)> staged(std::min<std::int64_t>(elements, 1 << 25));
     for (std::int64_t first = 0; first < elements; first += std::ssize(staged)) {
-      const std::int64_t count = std::min(std::ssize(staged), elements - first);
+      const std::int64_t count = std::min<std::int64_t>(std::ssize(staged), elements - first);
       fill_normal(staged.data(), count, first);
       context_.upload(cut(first, 1, count).data, staged.data(), count * sizeof zero);
     }

@@ -43,8 +43,9 @@ class CommandLine {
   }
 
   void add_device(CLI::App* app) {
-    app->add_option("--device", where_.device, "auto, cpu or cuda; CUDA_VISIBLE_DEVICES picks among GPUs")
-        ->check(CLI::IsMember({"auto", "cpu", "cuda"}, CLI::ignore_case).description(""));
+    app->add_option("--device", where_.device,
+                    "auto, cpu, cuda or metal; CUDA_VISIBLE_DEVICES picks among GPUs")
+        ->check(CLI::IsMember({"auto", "cpu", "cuda", "metal"}, CLI::ignore_case).description(""));
   }
 
   void add_tuning(CLI::App* app) {

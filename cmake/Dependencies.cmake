@@ -88,6 +88,10 @@ target_compile_definitions(matmux_highway INTERFACE
 
 find_package(OpenMP REQUIRED)
 
+if(NOT MATMUX_WITH_CUDA)
+  return()
+endif()
+
 # Only headers are used: the driver, NVRTC and cuBLASLt are opened at run time. Under pip, NVIDIA's wheels have them.
 find_path(MATMUX_CUDA_INCLUDE_DIR nvrtc.h NO_CMAKE_PATH HINTS ${CUDAToolkit_ROOT} ENV CUDA_HOME
           PATHS /usr/local/cuda ${CMAKE_PREFIX_PATH} PATH_SUFFIXES include nvidia/cu13/include)

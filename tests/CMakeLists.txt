@@ -36,3 +36,5 @@ add_test(NAME installed_package
          COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR} -DEXAMPLES=${PROJECT_SOURCE_DIR}/examples
                  -P ${CMAKE_CURRENT_SOURCE_DIR}/installed_package.cmake)
 set_tests_properties(installed_package PROPERTIES ENVIRONMENT "${own_cache}")
+
+add_subdirectory(metal)

@@ -11,6 +11,11 @@ using bench::Placement;
 
 class Quantize : public OnEachDevice {
  protected:
+  void SetUp() override {
+    OnEachDevice::SetUp();
+    if (!IsSkipped() && !HasFailure() && !takes(DType::i8)) GTEST_SKIP() << "the device takes no 8-bit type";
+  }
+
   Mirrored scales_for(Granularity granularity, std::int64_t m, std::int64_t k,
                       const Placement& placement = {}) {
     return {context(),

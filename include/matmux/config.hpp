@@ -7,7 +7,7 @@
 
 namespace matmux {
 
-enum class Family { sm90_skinny, sm90_persistent, sm80_general, cpu_blocked };
+enum class Family { sm90_skinny, sm90_persistent, sm80_general, cpu_blocked, metal_matmul2d };
 
 /// One kernel, short of its element types.
 struct Config {

@@ -14,7 +14,8 @@ namespace matmux {
 
 /// An empty member takes its value from the environment variable named, else the default.
 struct ContextOptions {
-  /// "auto", "cpu", "cuda" or "cuda:N". MATMUX_DEVICE; by default the best device present, else the CPU.
+  /// "auto", "cpu", "metal", "cuda" or "cuda:N". MATMUX_DEVICE; by default the best GPU present, else the
+  /// CPU.
   std::string device{};
   /// Rows that take precedence over the built-in ones. MATMUX_TUNING.
   std::filesystem::path tuning_table{};
@@ -60,7 +61,7 @@ class Context {
   void download(void* host_to, const void* device_from, std::size_t bytes) const;
   void synchronize() const;
 
-  /// Records what `enqueue` puts on the stream that it is given, on a GPU as a graph. The CPU calls
+  /// Records what `enqueue` puts on the stream that it is given, on CUDA as a graph. The CPU and Metal call
   /// `enqueue` anew at each replay, so whatever it refers to must outlive the result.
   [[nodiscard]] Replay record(std::function<void(Stream)> enqueue) const;
 

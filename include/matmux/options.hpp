@@ -11,7 +11,7 @@
 
 namespace matmux {
 
-/// A cudaStream_t or CUstream. Null is the legacy default stream. The CPU has no streams.
+/// A cudaStream_t, CUstream or id<MTLCommandBuffer>. Null is the default stream. The CPU has no streams.
 using Stream = void*;
 
 /// Device memory, freed with its last copy.
@@ -74,7 +74,8 @@ struct Options {
   std::optional<int> split_k{};
   Pdl pdl = Pdl::automatic;
   /// A promise that b and scale_b have not been written since the last synchronisation, so that their loads
-  /// may start before the previous kernel ends. It always holds directly after a quantize() of something else.
+  /// may start before the previous kernel ends. It always holds directly after a quantize() of something
+  /// else.
   bool constant_b = false;
   /// Lets Hopper keep an FP8 sum in its short accumulator.
   bool fast_accum = false;

@@ -1,6 +1,7 @@
 #include "api/state.hpp"
 #include "backend/cpu/backend.hpp"
 #include "backend/cuda/backend.hpp"
+#include "backend/metal/backend.hpp"
 #include "matmux/matmux.hpp"
 #include "support/fail.hpp"
 #include "support/text.hpp"
@@ -25,19 +26,25 @@ std::shared_ptr<Backend> open_backend(const ContextOptions& options, const jit::
   const std::string choice =
       lowercase(options.device.empty() ? environment("MATMUX_DEVICE") : options.device);
   if (choice == "cpu") return cpu::open();
+  if (choice == "metal") return metal::open();
   if (choice == "cuda") return cuda::open(std::nullopt, cache);
   if (constexpr std::string_view prefix = "cuda:"; choice.starts_with(prefix)) {
     const int ordinal = parse_number<int>(choice.substr(prefix.size())).value_or(-1);
     if (ordinal >= 0) return cuda::open(ordinal, cache);
   }
   if (!choice.empty() && choice != "auto") {
-    fail(ErrorKind::argument, "Context: the device must be auto, cpu, cuda or cuda:N, but it is '{}'",
+    fail(ErrorKind::argument, "Context: the device must be auto, cpu, metal, cuda or cuda:N, but it is '{}'",
          choice);
   }
   try {
     return cuda::open(std::nullopt, cache);
   } catch (const Error& error) {
     passed_over.push_back(fmt::format("cuda: {}", error.what()));
+  }
+  try {
+    return metal::open();
+  } catch (const Error& error) {
+    passed_over.push_back(fmt::format("metal: {}", error.what()));
   }
   return cpu::open();
 }

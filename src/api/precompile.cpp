@@ -23,7 +23,8 @@ std::size_t precompile(const Device& device, std::span<const Problem> problems,
                        const std::filesystem::path& directory,
                        const std::function<void(std::size_t, std::size_t)>& progress) {
   if (directory.empty()) fail(ErrorKind::argument, "precompile: the directory's path is empty");
-  if (device.platform == Platform::cpu) return 0;
+  // Metal compiles only on the Mac that will run the kernel, and keeps a cache of its own.
+  if (device.platform == Platform::cpu || device.platform == Platform::metal) return 0;
 
   std::map<std::string, jit::Source> distinct;
   for (const Problem& problem : problems) {

@@ -31,6 +31,7 @@ FamilyRules sm90_skinny_rules();
 FamilyRules sm90_persistent_rules();
 FamilyRules sm80_general_rules();
 FamilyRules cpu_blocked_rules();
+FamilyRules metal_matmul2d_rules();
 
 std::span<const FamilyRules> families();
 const FamilyRules& rules_of(Family family);

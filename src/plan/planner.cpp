@@ -37,7 +37,7 @@ class Planner {
   /// Each config of the catalogue: as it is, on repacked operands, and with K cut into planes. The best
   /// first.
   [[nodiscard]] std::vector<Candidate> rank() const {
-    const bool may_repack = device_.platform != Platform::cpu && has_unaligned_operand();
+    const bool may_repack = !reads_any_layout(device_) && has_unaligned_operand();
     std::vector<Candidate> candidates;
     for (Config config : catalogue(device_)) {
       for (int repack = 0; repack <= (may_repack ? 1 : 0); ++repack) {
@@ -103,7 +103,7 @@ class Planner {
         split_count(ceil_div(seen.k, rules.strip(config.tiling, seen)), config.splits()) != config.splits()) {
       return "a split of K would be empty";
     }
-    if (config.repack && device_.platform == Platform::cpu) return "the CPU reads any layout as it is";
+    if (config.repack && reads_any_layout(device_)) return "the device reads any layout as it is";
     const Scratch scratch = scratch_for(config, problem_);
     return scratch.a_bytes + scratch.b_bytes > kMostRepackedBytes ? "repacking would take over 2 GiB" : "";
   }
@@ -117,7 +117,7 @@ class Planner {
 
 std::span<const FamilyRules> families() {
   static const FamilyRules all[] = {sm90_skinny_rules(), sm90_persistent_rules(), sm80_general_rules(),
-                                    cpu_blocked_rules()};
+                                    cpu_blocked_rules(), metal_matmul2d_rules()};
   return all;
 }
 
@@ -169,10 +169,13 @@ Plan plan(const Problem& problem, const Device& device, const TuningTable& table
   }
 
   std::vector<Candidate> candidates = planner.rank();
-  if (candidates.empty() || !candidates.front().refusal.empty()) {
+  if (candidates.empty()) {
     fail(ErrorKind::device,
          "plan: this release has no kernel for {}; a Context on such a machine uses the CPU", device.name);
   }
+  if (const std::string_view why = candidates.front().refusal; !why.empty())
+    fail(ErrorKind::type, "plan: no kernel for {} serves {}: {}; the CPU takes every type", device.name,
+         describe(problem), why);
   const std::optional<Candidate> tuned = planner.from_table(table);
   const Candidate choice = tuned.value_or(candidates.front());
   return planner.settle(choice, tuned ? PlanSource::table : PlanSource::heuristic, std::move(candidates));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/hook_text.hpp"
 #include "support/fail.hpp"
 
 namespace matmux::cuda {
@@ -29,34 +30,20 @@ std::string text_of(const Steps& s) {
                      name_of(s.activation), s.has_residual, text_of(s.residual), s.has_out_scale, s.in_fours);
 }
 
-/// The user's text stands on lines of its own, under its option's name, so that the compiler's messages point
-/// at it.
 std::string text_of(const HookForms& hooks) {
   if (!hooks.has_map && !hooks.has_sink) return "using Hooks = NoHooks;";
-  std::string parameters = "const i64 row, const i64 col, const float v";
   std::string buffers;
-  for (std::size_t i = 0; i < hooks.buffers.size(); ++i) {
-    parameters += fmt::format(", const NamedBuffer<Element<{}>> {}", text_of(hooks.buffers[i].second),
-                              hooks.buffers[i].first);
-    buffers += fmt::format(", {{buffers[{}]}}", i);
-  }
-  return fmt::format(R"(MATMUX_DEVICE float users_map({0}) {{ return (
-#line 1 "epilogue"
-{1}
-); }}
-MATMUX_DEVICE void users_sink({0}) {{
-#line 1 "sink"
-{2}
-; }}
-#line 1 "matmux"
+  for (std::size_t i = 0; i < hooks.buffers.size(); ++i) buffers += fmt::format(", {{buffers[{}]}}", i);
+  const auto buffer_type = [](DType type) { return fmt::format("NamedBuffer<Element<{}>>", text_of(type)); };
+  return fmt::format(R"({0}
 struct Hooks : BufferParams {{
-  static constexpr bool has_map = {3}, has_sink = {4};
-  MATMUX_DEVICE float map(Index at, float v) const {{ return users_map(at.row, at.col, v{5}); }}
+  static constexpr bool has_map = {1}, has_sink = {2};
+  MATMUX_DEVICE float map(Index at, float v) const {{ return users_map(at.row, at.col, v{3}); }}
   template <int kSize> MATMUX_DEVICE void sink(Index at, const Vec<kSize>& v) const {{
-    for (int i = 0; i < kSize; ++i) users_sink(at.row, at.col + i, v[i]{5});
+    for (int i = 0; i < kSize; ++i) users_sink(at.row, at.col + i, v[i]{3});
   }}
 }};)",
-                     parameters, hooks.has_map ? hooks.map : "v", hooks.sink, hooks.has_map, hooks.has_sink,
+                     users_functions(hooks, "MATMUX_DEVICE", buffer_type), hooks.has_map, hooks.has_sink,
                      buffers);
 }
 
@@ -100,7 +87,7 @@ jit::Source product_source(const Plan& plan, const Device& device) {
                               static_cast<int>(plan.schedule.store), text_of(p.steps)));
     case Family::sm80_general:
       return make("sm80/general.cuh", fmt::format("sm80::General<{}, {}>", recipe, text_of(p.steps)));
-    case Family::cpu_blocked: break;
+    default: break;
   }
   fail(ErrorKind::argument, "{} is not a CUDA kernel", name_of(plan.config.family));
 }

@@ -12,13 +12,13 @@ namespace matmux::bench {
 
 /// Types, steps and kernel choice, as the command line's flags and Python's keywords give them.
 struct Choice {
-  std::string dtype;  ///< e4m3 if empty
-  std::string out_dtype;
+  std::string dtype{};  ///< e4m3 if empty
+  std::string out_dtype{};
   std::string activation = "none";
   bool fast_accum = false;
   bool tf32 = false;
-  std::string config;
-  std::optional<int> split_k;
+  std::string config{};
+  std::optional<int> split_k{};
   // For the commands that have no operands to learn these from.
   std::string scales = "tensor";
   bool has_bias = false;

@@ -3,6 +3,7 @@
 #include <random>
 #include <set>
 
+#include "bench/choice.hpp"
 #include "bench/divisor_rule.hpp"
 #include "bench/suite.hpp"
 #include "matmux/device/common/tile_order.hpp"
@@ -52,9 +53,40 @@ TEST(Planner, TablesCoverEveryMOfTheLlamaShapes) {
 
 TEST(Planner, BuiltInRowsNameCatalogueConfigs) {
   ASSERT_FALSE(TuningTable::built_in().rows.empty());
-  const std::vector<Config> configs = catalogue(target("h100"));
-  for (const TuningRow& row : TuningTable::built_in().rows)
-    EXPECT_THAT(configs, testing::Contains(parse_config(row.config)));
+  std::vector<std::string> names;
+  for (const Config& config : catalogue(target("h100"))) names.push_back(name_of(config));
+  for (const TuningRow& row : TuningTable::built_in().rows) {
+    const Config config = parse_config(row.config);
+    EXPECT_EQ(std::ranges::count(names, name_of(Config{config.family, config.tiling})), 1) << row.config;
+  }
+}
+
+TEST(Planner, EveryTypeOfTheSuiteHasRowsAndLittleScratch) {
+  for (const char* card : {"h100", "h200"}) {
+    for (const bench::Choice& form : {bench::Choice{.dtype = "e5m2", .scales = "token"},
+                                      {.scales = "block"},
+                                      {.dtype = "bf16"},
+                                      {.dtype = "f16"},
+                                      {.dtype = "i8"}}) {
+      for (const Problem& problem :
+           form.problems(bench::kSuiteShapes, {bench::kSuiteM.begin(), bench::kSuiteM.end()})) {
+        const Plan chosen = plan(problem, target(card));
+        ASSERT_EQ(chosen.source, PlanSource::table) << card << " " << describe(problem);
+        ASSERT_LT(chosen.scratch.bytes(), 64 << 20) << card << " " << describe(problem);
+      }
+    }
+  }
+}
+
+TEST(Planner, RowsWithAndWithoutBlockScalesStayApart) {
+  Problem scaled = fp8(16, 512, 512);
+  scaled.block_scaled = true;
+  for (const bool has_blocks : {false, true}) {
+    const TuningTable table{{{target("h100").name, "", has_blocks ? "E4M3-block" : "e4m3", 512, 512, 1, 16,
+                              "sm90_skinny-16x64x512-swap"}}};
+    EXPECT_EQ(plan(scaled, target("h100"), table).source == PlanSource::table, has_blocks);
+    EXPECT_EQ(plan(fp8(16, 512, 512), target("h100"), table).source == PlanSource::table, !has_blocks);
+  }
 }
 
 TEST(Planner, AnyProblemGetsALaunchablePlan) {

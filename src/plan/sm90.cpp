@@ -17,14 +17,18 @@ int clusters_on_own_sms(const Geometry& g, const Device& device) {
 }
 
 // The cost model's constants are a least-squares fit to the logs of `matmux tune` on an H200.
-constexpr double kTensorClocksPerUs = 1410;  ///< below the nominal clock: FP8 products run at the power limit
-constexpr double kWaitClocks = 175;          ///< from a stage's last wgmma to the next one's first
-constexpr double kSmBytesPerUs = 111e3;
-constexpr double kRoundTripUs = 1.1;     ///< from a stage's release until it is full again
-constexpr double kL2BytesPerUs = 180e6;  ///< not a limit, but the clocks that the traffic's power costs
-constexpr double kMemoryEfficiency = 0.95;
-constexpr double kLaunchUs = 0.8;
-constexpr double kMulticastUs = 0.35;
+constexpr double kTensorClocksPerUs =
+    1560;                           ///< below the nominal clock: large products run at the power limit
+constexpr double kWaitClocks = 65;  ///< from a stage's last wgmma to the next one's first
+constexpr double kPromotionClocks = 70;
+constexpr double kSmBytesPerUs = 151e3;
+constexpr double kRoundTripUs = 1;         ///< from a stage's release until it is full again
+constexpr double kPeerRoundTripUs = 0.36;  ///< further, where a multicast waits for every block
+constexpr double kL2BytesPerUs = 180e6;    ///< not a limit, but the clocks that the traffic's power costs
+constexpr double kMemoryEfficiency = 0.927;
+constexpr double kIdleSmPenalty = 0.07;  ///< few SMs cannot keep the memory busy
+constexpr double kLaunchUs = 0.66;
+constexpr double kMulticastUs = 0.29;
 constexpr double kCrowding = 1.8;  ///< where clusters fit only by sharing SMs
 
 /// The largest of several limits, and somewhat more where others come close to it.
@@ -126,15 +130,19 @@ double estimate_us(const Config& config, const Schedule& schedule, double tail_u
   // wgmma is bound by reading its 64 rows from shared memory.
   const auto a_rows = double(t.cluster_n == 1 ? std::min<std::int64_t>(t.m, p.m) : t.m);
   const double stage_bytes = (a_rows + schedule.box_n) * t.k;
-  const double slab_clocks = g.k_blocks * std::max(2.0 * g.cols, 64.0 + g.cols);
-  const double tensor_us = g.consumers * g.slabs * slab_clocks / kTensorClocksPerUs;
-  // Where a tile has many scales, promotion forms their products before it can use them.
-  const double scale_clocks =
-      !p.block_scaled ? 0 : g.k_blocks * (t.swap ? 1.5 * g.cols : 20 + 6.0 * g.cols / g.scale_granule());
+  const double slab_clocks = g.k_blocks * std::max(2.0 * g.cols, 82.0 + g.cols);
+  // Reading block scales takes shared memory's time from wgmma, and promotion must first form their products.
+  const int column_scales = t.swap ? g.cols / 4 : g.cols / g.scale_granule();
+  const double reading_clocks = p.block_scaled ? g.k_blocks * (25 + 2.7 * column_scales) : 0;
+  const double forming_clocks =
+      !p.block_scaled ? 0 : g.k_blocks * (t.swap ? 4.0 * column_scales : 7 + 9.3 * column_scales);
+  const double tensor_us = g.consumers * g.slabs * (slab_clocks + reading_clocks) / kTensorClocksPerUs;
   const double consumer_us =
-      g.slabs * (slab_clocks + scale_clocks + kWaitClocks) / kTensorClocksPerUs / sharers;
-  const double refill_us = steps > schedule.stages ? kRoundTripUs / schedule.stages / sharers : 0;
-  const double step_us = soft_max({tensor_us, consumer_us, stage_bytes / kSmBytesPerUs, refill_us}, 6) *
+      g.slabs * (slab_clocks + forming_clocks + kWaitClocks + (g.promotes ? kPromotionClocks : 0)) /
+      kTensorClocksPerUs / sharers;
+  const double round_trip_us = kRoundTripUs + (g.multicast_size() > 1 ? kPeerRoundTripUs : 0);
+  const double refill_us = steps > schedule.stages ? round_trip_us / schedule.stages / sharers : 0;
+  const double step_us = soft_max({tensor_us, consumer_us, stage_bytes / kSmBytesPerUs, refill_us}, 5.3) *
                          (is_crowded ? kCrowding : 1);
 
   const double l2_bytes = double(cluster_tiles * steps) * g.cluster_size() *
@@ -144,10 +152,13 @@ double estimate_us(const Config& config, const Schedule& schedule, double tail_u
       double(waves) * (double(steps) * step_us + last_tail_us) - last_tail_us + l2_bytes / kL2BytesPerUs;
   const double memory_bytes =
       double(p.m + p.n) * double(p.k) * size_of(p.a.type) + double(p.m * p.c_cols() * size_of(p.steps.out));
-  const double memory_us = memory_bytes / (memory_bytes_per_us(device) * kMemoryEfficiency);
+  const double idle_per_busy =
+      std::max(double(device.units * waves) / double(cluster_tiles * g.cluster_size()) - 1, 0.0);
+  const double memory_us =
+      memory_bytes * (1 / kMemoryEfficiency + kIdleSmPenalty * idle_per_busy) / memory_bytes_per_us(device);
 
   const double start_us = kLaunchUs + (g.multicast_size() > 1 ? kMulticastUs : 0);
-  return start_us + soft_max({chip_us, memory_us}, 3) + last_tail_us;
+  return start_us + soft_max({chip_us, memory_us}, 3.1) + last_tail_us;
 }
 
 }  // namespace matmux::sm90

@@ -27,26 +27,23 @@ std::vector<Tiling> make_catalogue() {
   for (const int m : {104, 112, 144, 160, 176, 200}) add({.m = m, .n = 128, .k = 128, .swap = true});
   for (const int m : {104, 112}) add({.m = m, .n = 192, .k = 128, .swap = true});
   // Large tiles run at the power limit, where multicast pays.
-  for (const int n : {128, 144, 176, 192, 208}) add({.m = 128, .n = n, .k = 128, .cluster_m = 2});
+  for (const int n : {96, 112, 128, 144, 176, 192, 208}) add({.m = 128, .n = n, .k = 128, .cluster_m = 2});
   for (const int m : {160, 208}) add({.m = m, .n = 128, .k = 128, .swap = true, .cluster_n = 2});
   for (const int m : {104, 112, 128}) add({.m = m, .n = 256, .k = 128, .swap = true, .cluster_m = 2});
   for (const int n : {96, 112, 128}) add({.m = 256, .n = n, .k = 128, .cluster_n = 2});
   add({.m = 192, .n = 128, .k = 128, .cluster_n = 2});
+  add({.m = 128, .n = 64, .k = 256, .cluster_m = 2});
+  add({.m = 128, .n = 128, .k = 128, .cluster_n = 2});
+  add({.m = 200, .n = 128, .k = 128, .swap = true, .cluster_m = 2});
+  for (const int n : {96, 128}) add({.m = 192, .n = n, .k = 128});
   add({.m = 128, .n = 192, .k = 128});
   add({.m = 256, .n = 128, .k = 128});
   // These fit only where sums need no promotion.
   add({.m = 128, .n = 256, .k = 128, .cluster_m = 2});
   add({.m = 128, .n = 256, .k = 128});
+  add({.m = 256, .n = 128, .k = 128, .swap = true, .cluster_n = 2});
   for (const int n : {144, 160, 176, 192}) add({.m = 256, .n = n, .k = 128, .cluster_n = 2});
   for (const int n : {160, 192}) add({.m = 192, .n = n, .k = 128, .cluster_m = 2});
-  add({.m = 160, .n = 256, .k = 128, .swap = true});
-  add({.m = 200, .n = 128, .k = 128, .swap = true, .cluster_m = 2});
-  add({.m = 256, .n = 128, .k = 128, .swap = true, .cluster_n = 2});
-  for (const int n : {64, 80}) add({.m = 128, .n = n, .k = 256, .cluster_m = 2});
-  for (const int n : {96, 112}) add({.m = 128, .n = n, .k = 128, .cluster_m = 2});
-  for (const int n : {48, 64, 128}) add({.m = 128, .n = n, .k = 128, .cluster_n = 2});
-  add({.m = 192, .n = 128, .k = 128});
-  add({.m = 192, .n = 96, .k = 128});
   return tilings;
 }
 
@@ -88,8 +85,12 @@ Schedule schedule(const Config& config, const Problem& p, const Device& device) 
 }
 
 double estimate(const Config& config, const Schedule& s, const Problem& p, const Device& device) {
-  const double us_a_thousand = s.store != Store::rows ? 0.035 : p.steps.in_fours ? 0.12 : 0.25;
-  return estimate_us(config, s, 0.7 + us_a_thousand * tile_kilo_elements(config.tiling, s, p), p, device);
+  const double sums = tile_kilo_elements(config.tiling, s, p);
+  const double store_us =
+      s.store == Store::rows
+          ? 0.7 + (p.steps.in_fours ? 0.14 : 0.25) * sums
+          : 0.43 + 0.057 * sums + 0.074 * PersistentGeometry(config.tiling, p.mainloop(), s.store).pieces();
+  return estimate_us(config, s, store_us, p, device);
 }
 
 }  // namespace

@@ -16,11 +16,12 @@ std::vector<Tiling> make_catalogue() {
     add({.m = m, .n = 128, .k = 256, .swap = true}, {1});
     add({.m = m, .n = 128, .k = 256, .swap = true, .blocks_per_sm = 2}, {1});
   }
-  add({.m = 32, .n = 64, .k = 256, .swap = true, .blocks_per_sm = 2}, {8});
   add({.m = 64, .n = 64, .k = 256, .swap = true}, {1, 2, 3, 4, 8});
   add({.m = 64, .n = 128, .k = 256, .swap = true}, {1});
   add({.m = 64, .n = 128, .k = 256, .swap = true, .cluster_n = 2}, {1});
-  add({.m = 64, .n = 128, .k = 128, .swap = true, .blocks_per_sm = 2}, {1, 2, 4});
+  add({.m = 64, .n = 128, .k = 128, .swap = true, .blocks_per_sm = 2}, {2});
+  add({.m = 64, .n = 64, .k = 256}, {2});
+  add({.m = 64, .n = 80, .k = 256}, {4});
   // Beyond decode, the family serves products that have too few tiles to fill the chip.
   for (const int m : {104, 128}) {
     add({.m = m, .n = 64, .k = 256, .swap = true}, {1, 2, 3});
@@ -28,19 +29,13 @@ std::vector<Tiling> make_catalogue() {
   }
   add({.m = 104, .n = 192, .k = 128, .swap = true, .cluster_m = 2}, {2, 4});
   add({.m = 160, .n = 128, .k = 128, .swap = true}, {2, 4});
-  add({.m = 128, .n = 80, .k = 128}, {2, 4});
-  add({.m = 128, .n = 144, .k = 128}, {2});
-  add({.m = 128, .n = 160, .k = 128, .cluster_m = 2}, {2, 4});
-  add({.m = 128, .n = 128, .k = 128, .cluster_m = 2}, {2});
-  add({.m = 128, .n = 128, .k = 128}, {2, 4});
+  add({.m = 200, .n = 128, .k = 128, .swap = true}, {2});
   add({.m = 128, .n = 64, .k = 256}, {2});
-  add({.m = 128, .n = 192, .k = 128}, {2});
-  add({.m = 200, .n = 128, .k = 128, .swap = true}, {2, 4});
-  add({.m = 256, .n = 128, .k = 128}, {2});
-  add({.m = 256, .n = 144, .k = 128}, {2});
-  add({.m = 64, .n = 64, .k = 256}, {2});
-  add({.m = 64, .n = 80, .k = 256}, {4});
-  add({.m = 64, .n = 64, .k = 256, .swap = true, .blocks_per_sm = 2}, {1, 2});
+  add({.m = 128, .n = 80, .k = 128}, {2, 4});
+  for (const int m : {128, 256}) {
+    for (const int n : {128, 144}) add({.m = m, .n = n, .k = 128}, {2});
+  }
+  add({.m = 128, .n = 160, .k = 128, .cluster_m = 2}, {2, 4});
   return tilings;
 }
 
@@ -79,8 +74,8 @@ Schedule schedule(const Config& config, const Problem& p, const Device& device) 
 
 double estimate(const Config& config, const Schedule& s, const Problem& p, const Device& device) {
   const double sums = tile_kilo_elements(config.tiling, s, p);
-  const double store_us = 0.97 + (p.steps.in_fours ? 0.17 : 0.3) * sums;
-  const double reduce_us = config.tiling.split_k > 1 ? 0.9 + 0.05 * sums : 0;
+  const double store_us = 0.77 + (p.steps.in_fours ? 0.1 : 0.2) * sums;
+  const double reduce_us = config.tiling.split_k > 1 ? 0.67 + 0.11 * sums : 0;
   return estimate_us(config, s, store_us + reduce_us, p, device);
 }
 

@@ -96,7 +96,8 @@ struct Description {
 
   template <class Value>
   void set(cublasLtMatmulDescAttributes_t attribute, Value value) {
-    check(api().cublasLtMatmulDescSetAttribute(&operation, attribute, &value, sizeof value));
+    check(api().cublasLtMatmulDescSetAttribute(&operation, attribute, static_cast<const void*>(&value),
+                                               sizeof value));
   }
 
   static void lay_out(cublasLtMatrixLayoutOpaque_t& layout, const ConstView& lines) {
@@ -115,8 +116,9 @@ struct Session {
   }
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
-  ~Session() { api().cublasLtDestroy(handle); }
+  ~Session() { destroy(handle); }
 
+  decltype(Api::cublasLtDestroy) destroy = api().cublasLtDestroy;
   Buffer workspace;
   cublasLtHandle_t handle = nullptr;
 };

@@ -1,7 +1,7 @@
-"""The linear part of a Llama 8B layer in FP8, in seven kernels, timed against torch.compile. Needs a Hopper GPU.
+"""The linear part of a Llama 8B layer in FP8, in seven kernels, timed against torch.compile.
 
-Two RMSNorms, four projections with static per-tensor scales, SwiGLU and two residual adds. Attention is left out:
-the queries stand in for its output.
+Two RMSNorms, four projections with static per-tensor scales, SwiGLU and two residual adds. Attention is
+left out: the queries stand in for its output. Needs a Hopper GPU.
 """
 
 import statistics

@@ -12,10 +12,11 @@ set_target_properties(matmux_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPU
 
 if(SKBUILD)
   # The package's directory is the prefix of a whole installation. NVIDIA's wheels, which PyTorch brings, lie beside it.
+  set(here "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>")
   set(beside "$ORIGIN/../../nvidia/cu13/lib;$ORIGIN/../../nvidia/cuda_nvrtc/lib;$ORIGIN/../../nvidia/cublas/lib")
-  set_target_properties(matmux_python PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
-  set_target_properties(matmux PROPERTIES INSTALL_RPATH "$ORIGIN;${beside}")
-  set_target_properties(matmux_cli PROPERTIES INSTALL_RPATH "$ORIGIN/../lib;${beside}")
+  set_target_properties(matmux_python PROPERTIES INSTALL_RPATH "${here}/lib")
+  set_target_properties(matmux PROPERTIES INSTALL_RPATH "${here};${beside}")
+  set_target_properties(matmux_cli PROPERTIES INSTALL_RPATH "${here}/../lib;${beside}")
   install(TARGETS matmux_python DESTINATION .)
   foreach(library fmt::fmt hwy::hwy)
     get_target_property(kind ${library} TYPE)

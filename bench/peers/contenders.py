@@ -50,8 +50,8 @@ def spread(scale: Tensor | None, rows: int, cols: int) -> Tensor | int:
 
 
 class Weights:
-    """So many copies that none stays in L2. Each side has its own, since reads that ask to be evicted first would
-    leave the other side's in L2, and then hit them."""
+    """So many copies that none stays in L2. Each side has its own, since reads that ask to be evicted first
+    would leave the other side's in L2, and then hit them."""
 
     def __init__(self, work: str, n: int, k: int) -> None:
         self.work, self.n, self.k = work, n, k

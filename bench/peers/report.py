@@ -47,18 +47,15 @@ def print_summary(results: Results) -> None:
 
     for device, works in results.items():
         print(f"\n{device}: geometric-mean speed-up (and the worst point)\n")
-        print(
-            "| work | against | decode, constant_b | decode | middle | prefill |\n|---|---|---|---|---|---|"
-        )
+        print("| work | against | decode, constant_b | decode | middle | prefill |\n" + "|---" * 6 + "|")
         losses = []
         for work, points in works.items():
             for against in (*([name] for name in PEERS), PEERS, [READ_LIMIT]):
                 cells = [cell(speed_ups(points, span, against)) for span in RANGES]
                 cells.insert(1, cell(speed_ups(points, "decode", against, "matmux")))
                 if any(cells):
-                    print(
-                        f"| {work} | {'the fastest' if against == PEERS else against[0]} | {' | '.join(cells)} |"
-                    )
+                    peer = "the fastest" if against == PEERS else against[0]
+                    print(f"| {work} | {peer} | {' | '.join(cells)} |")
             for span in RANGES:
                 losses += [
                     f"{work} {shape} {x:.2f}x"

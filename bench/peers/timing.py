@@ -28,7 +28,7 @@ class Replay:
 
 
 def race(replays: Sequence[Replay], rounds: int) -> list[float]:
-    """Each one's median. Large products are limited by power, so none may always run first, on a cooler chip."""
+    """Each one's median. Large products are limited by power, so none may always get the cooler chip."""
     times: dict[Replay, list[float]] = {replay: [] for replay in replays}
     shuffler = random.Random(1)
     for _ in range(1 + rounds):

@@ -97,7 +97,8 @@ class Linear(nn.Linear):
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         # Module.__getattr__ would take as long as a launch.
-        weight, bias = self._parameters["weight"], self._parameters["bias"]
+        weight: Tensor | None = self._parameters["weight"]
+        bias = self._parameters["bias"]
         weight_scale, input_scale, bound = map(self._buffers.get, EXTRA_NAMES)
         assert weight is not None
         is_direct = runs_directly(input)
@@ -176,7 +177,7 @@ class Linear(nn.Linear):
                 return fn(tensor)
             return fn(tensor.view(torch.int8 if tensor.itemsize == 1 else torch.int32)).view(tensor.dtype)
 
-        super()._apply(keeping_type, recurse)
+        super()._apply(keeping_type, recurse)  # type: ignore[no-untyped-call]
         return self
 
 

@@ -81,10 +81,11 @@ class CurrentContext {
   CurrentContext& operator=(const CurrentContext&) = delete;
   ~CurrentContext() {
     CUcontext popped = nullptr;
-    if (pushed_) driver().cuCtxPopCurrent(&popped);
+    if (pushed_) pop_(&popped);
   }
 
  private:
+  decltype(Driver::cuCtxPopCurrent) pop_ = driver().cuCtxPopCurrent;
   bool pushed_ = false;
 };
 

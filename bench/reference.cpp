@@ -20,6 +20,8 @@ Format format_of(DType type) {
   switch (type) {
     case DType::e4m3: return {4, -6, 448, true};
     case DType::e5m2: return {3, -14, 57344, true};
+    case DType::e4m3fnuz: return {4, -7, 240, true};
+    case DType::e5m2fnuz: return {3, -15, 57344, true};
     case DType::bf16: return {8, -126, 0x1.fep127, false};
     case DType::f16: return {11, -14, 65504, false};
     case DType::f32: return {24, -126, 0x1.fffffep127, false};

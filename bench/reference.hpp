@@ -11,7 +11,7 @@
 
 namespace matmux::bench {
 
-/// A byte that makes a NaN of every floating-point type.
+/// A byte that makes a NaN of every floating-point type but FNUZ, where it is the lowest number.
 constexpr unsigned char kPoison = 0xff;
 
 double element(const ConstView& host, std::int64_t row, std::int64_t col);

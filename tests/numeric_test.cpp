@@ -14,7 +14,7 @@ class Narrow : public testing::Test {
   static T of(u32 code) { return T{static_cast<decltype(T::bits)>(code)}; }
 };
 
-using NarrowTypes = testing::Types<E4m3, E5m2, F16, Bf16>;
+using NarrowTypes = testing::Types<E4m3, E5m2, E4m3Fnuz, E5m2Fnuz, F16, Bf16>;
 TYPED_TEST_SUITE(Narrow, NarrowTypes);
 
 TYPED_TEST(Narrow, EveryNumberFollowsTheFormatsFormula) {
@@ -24,6 +24,7 @@ TYPED_TEST(Narrow, EveryNumberFollowsTheFormatsFormula) {
     const double fraction = std::ldexp(code % (1U << T::mantissa_bits), -T::mantissa_bits);
     const double value = std::ldexp(fraction + (exponent > 0 ? 1 : 0), std::max(exponent, 1) - T::bias);
     ASSERT_EQ(to_float(this->of(code)), value);
+    if (T::is_fnuz && code == 0) continue;
     ASSERT_EQ(to_float(this->of(code | T::sign)), -value);
     ASSERT_EQ(from_float<T>(static_cast<float>(-value)).bits, code | T::sign);
   }
@@ -49,6 +50,17 @@ TEST(Narrow, Fp8SaturatesAndWiderTypesOverflow) {
   EXPECT_EQ(to_float(from_float<F16>(65519)), 65504);
   EXPECT_EQ(to_float(from_float<F16>(65520)), kInfinity);
   EXPECT_EQ(to_float(from_float<Bf16>(std::numeric_limits<float>::max())), kInfinity);
+}
+
+TEST(Narrow, FnuzHasItsOwnBiasRangeAndNan) {
+  EXPECT_EQ(to_float(E4m3Fnuz{0x38}), to_float(E4m3{0x38}) / 2);
+  EXPECT_EQ(to_float(E5m2Fnuz{0x3c}), to_float(E5m2{0x3c}) / 2);
+  EXPECT_EQ(to_float(from_float<E4m3Fnuz>(kInfinity)), 240);
+  EXPECT_EQ(to_float(from_float<E5m2Fnuz>(-kInfinity)), -57344);
+  EXPECT_TRUE(std::isnan(to_float(E4m3Fnuz{0x80})));
+  for (const float tiny : {-0.0F, -1e-9F}) EXPECT_EQ(from_float<E5m2Fnuz>(tiny).bits, 0);
+  EXPECT_EQ(parse_dtype("float8_e4m3fnuz"), DType::e4m3fnuz);
+  EXPECT_EQ(parse_dtype("float8_e5m2fnuz"), DType::e5m2fnuz);
 }
 
 TEST(Convert, FollowsStridesAndScales) {

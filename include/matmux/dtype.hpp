@@ -8,9 +8,10 @@
 
 namespace matmux {
 
-inline constexpr std::array kInputDTypes{DType::e4m3, DType::e5m2, DType::bf16,
-                                         DType::f16,  DType::f32,  DType::i8};
-inline constexpr std::array kFloatDTypes{DType::bf16, DType::f16, DType::f32, DType::e4m3, DType::e5m2};
+inline constexpr std::array kInputDTypes{DType::e4m3, DType::e5m2, DType::bf16,     DType::f16,
+                                         DType::f32,  DType::i8,   DType::e4m3fnuz, DType::e5m2fnuz};
+inline constexpr std::array kFloatDTypes{DType::bf16, DType::f16,      DType::f32,     DType::e4m3,
+                                         DType::e5m2, DType::e4m3fnuz, DType::e5m2fnuz};
 
 template <class T>
 constexpr DType dtype_of() {
@@ -19,6 +20,10 @@ constexpr DType dtype_of() {
     return DType::e4m3;
   else if constexpr (std::is_same_v<Bare, E5m2>)
     return DType::e5m2;
+  else if constexpr (std::is_same_v<Bare, E4m3Fnuz>)
+    return DType::e4m3fnuz;
+  else if constexpr (std::is_same_v<Bare, E5m2Fnuz>)
+    return DType::e5m2fnuz;
   else if constexpr (std::is_same_v<Bare, Bf16>)
     return DType::bf16;
   else if constexpr (std::is_same_v<Bare, F16>)
@@ -28,8 +33,9 @@ constexpr DType dtype_of() {
   else if constexpr (std::is_same_v<Bare, int>)
     return DType::i32;
   else {
-    static_assert(std::is_same_v<Bare, float>,
-                  "the element type must be E4m3, E5m2, Bf16, F16, float, int8_t or int32_t");
+    static_assert(
+        std::is_same_v<Bare, float>,
+        "the element type must be E4m3, E5m2, their Fnuz twins, Bf16, F16, float, int8_t or int32_t");
     return DType::f32;
   }
 }

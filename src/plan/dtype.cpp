@@ -11,15 +11,27 @@ using Spelling = std::pair<std::string_view, Enum>;
 
 // A value's first spelling is its name.
 constexpr Spelling<DType> kTypes[] = {
-    {"e4m3", DType::e4m3},        {"float8_e4m3fn", DType::e4m3},
-    {"fp8", DType::e4m3},         {"e5m2", DType::e5m2},
-    {"float8_e5m2", DType::e5m2}, {"bf16", DType::bf16},
-    {"bfloat16", DType::bf16},    {"f16", DType::f16},
-    {"float16", DType::f16},      {"fp16", DType::f16},
-    {"f32", DType::f32},          {"float32", DType::f32},
-    {"fp32", DType::f32},         {"i8", DType::i8},
-    {"int8", DType::i8},          {"i32", DType::i32},
+    {"e4m3", DType::e4m3},
+    {"float8_e4m3fn", DType::e4m3},
+    {"fp8", DType::e4m3},
+    {"e5m2", DType::e5m2},
+    {"float8_e5m2", DType::e5m2},
+    {"bf16", DType::bf16},
+    {"bfloat16", DType::bf16},
+    {"f16", DType::f16},
+    {"float16", DType::f16},
+    {"fp16", DType::f16},
+    {"f32", DType::f32},
+    {"float32", DType::f32},
+    {"fp32", DType::f32},
+    {"i8", DType::i8},
+    {"int8", DType::i8},
+    {"i32", DType::i32},
     {"int32", DType::i32},
+    {"e4m3fnuz", DType::e4m3fnuz},
+    {"float8_e4m3fnuz", DType::e4m3fnuz},
+    {"e5m2fnuz", DType::e5m2fnuz},
+    {"float8_e5m2fnuz", DType::e5m2fnuz},
 };
 
 constexpr Spelling<Activation> kActivations[] = {

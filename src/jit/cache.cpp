@@ -23,14 +23,14 @@ std::string digest(std::string_view bytes) {
   return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
 }
 
-std::string key_of(const Source& source, const Compiler& compiler) {
+std::string key_of(const Source& source, std::string_view compiler) {
   static const std::string headers = [] {
     std::string digests;
     for (const EmbeddedFile& file : embedded_kernel_sources())
       digests += digest(file.name) + digest(file.text);
     return digest(digests);
   }();
-  std::string digests = headers + digest(compiler.identity()) + digest(source.text);
+  std::string digests = headers + digest(compiler) + digest(source.text);
   for (const std::string& flag : source.flags) digests += digest(flag);
   return digest(digests);
 }
@@ -71,9 +71,14 @@ fs::path Cache::default_directory() {
   return {};
 }
 
+std::optional<Compiled> Cache::find(const Source& source, std::string_view compiler) const {
+  const std::string key = key_of(source, compiler);
+  return directory_.empty() ? std::nullopt : read_entry(directory_ / (key + ".kernel"), key);
+}
+
 Compiled Cache::get(const Source& source, const Compiler& compiler) const {
   if (directory_.empty()) return compiler.compile(source);
-  const std::string key = key_of(source, compiler);
+  const std::string key = key_of(source, compiler.identity());
   const fs::path path = directory_ / (key + ".kernel");
   if (std::optional<Compiled> cached = read_entry(path, key)) return std::move(*cached);
 

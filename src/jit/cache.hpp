@@ -21,7 +21,10 @@ class Cache {
 
   [[nodiscard]] const std::filesystem::path& directory() const { return directory_; }
 
-  /// Compiles unless there is a whole entry that only this user or root could have written.
+  /// A whole entry, by the compiler of that identity, that only this user or root could have written.
+  [[nodiscard]] std::optional<Compiled> find(const Source& source, std::string_view compiler) const;
+
+  /// Compiles unless there is such an entry.
   [[nodiscard]] Compiled get(const Source& source, const Compiler& compiler) const;
 
  private:

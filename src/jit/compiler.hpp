@@ -3,6 +3,8 @@
 #include <string>
 #include <vector>
 
+#include "support/fail.hpp"
+
 namespace matmux::jit {
 
 /// One kernel's translation unit. It may include the embedded kernel sources.
@@ -28,6 +30,12 @@ class Compiler {
 
   /// Thread-safe.
   [[nodiscard]] virtual Compiled compile(const Source& source) const = 0;
+
+ protected:
+  [[noreturn]] void fail_to_compile(const Source& source, std::string_view log) const {
+    fail(source.has_users_text ? ErrorKind::argument : ErrorKind::device, "{} could not compile {}:\n{}",
+         identity(), source.entry, log.substr(0, log.find('\0')));
+  }
 };
 
 }  // namespace matmux::jit

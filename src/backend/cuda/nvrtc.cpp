@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "support/embedded.hpp"
+#include "jit/program_text.hpp"
 #include "support/shared_library.hpp"
 #include "support/toolkit.hpp"
 
@@ -22,44 +22,27 @@ class Nvrtc final : public jit::Compiler {
   [[nodiscard]] std::string identity() const override { return fmt::format("NVRTC {}.{}", major_, minor_); }
 
   [[nodiscard]] jit::Compiled compile(const jit::Source& source) const override {
-    std::vector<const char*> names;
-    std::vector<const char*> texts;
-    for (const EmbeddedFile& file : embedded_kernel_sources()) {
-      names.push_back(file.name);
-      texts.push_back(file.text);
-    }
+    jit::ProgramText text(source);
     nvrtcProgram program = nullptr;
     check(nvrtcCreateProgram(&program, source.text.c_str(), "matmux_kernel.cu",
-                             static_cast<int>(names.size()), texts.data(), names.data()));
+                             static_cast<int>(text.header_names.size()), text.header_texts.data(),
+                             text.header_names.data()));
     const std::unique_ptr<nvrtcProgram, decltype(nvrtcDestroyProgram)> owner(&program, nvrtcDestroyProgram);
 
-    std::vector<const char*> flags;
-    for (const std::string& flag : source.flags) flags.push_back(flag.c_str());
     // NVRTC's own cache would repeat ours, and a hit in it leaves the log empty.
-    if (major_ * 100 + minor_ >= 1209) flags.push_back("--no-cache");
-    const nvrtcResult result = nvrtcCompileProgram(program, static_cast<int>(flags.size()), flags.data());
+    if (major_ * 100 + minor_ >= 1209) text.flags.push_back("--no-cache");
+    const nvrtcResult result =
+        nvrtcCompileProgram(program, static_cast<int>(text.flags.size()), text.flags.data());
 
-    const std::string log = fetch(program, nvrtcGetProgramLogSize, nvrtcGetProgramLog);
-    if (result != NVRTC_SUCCESS) {
-      fail(source.has_users_text ? ErrorKind::argument : ErrorKind::device, "{} could not compile {}:\n{}",
-           identity(), source.entry, log.c_str());
-    }
-    return {.binary = fetch(program, nvrtcGetCUBINSize, nvrtcGetCUBIN),
+    const std::string log = jit::output_of(program, nvrtcGetProgramLogSize, nvrtcGetProgramLog);
+    if (result != NVRTC_SUCCESS) fail_to_compile(source, log);
+    return {.binary = jit::output_of(program, nvrtcGetCUBINSize, nvrtcGetCUBIN),
             .slowdown = find_slowdowns(log.c_str())};
   }
 
  private:
   void check(nvrtcResult result) const {
     if (result != NVRTC_SUCCESS) fail(ErrorKind::device, "NVRTC failed: {}", nvrtcGetErrorString(result));
-  }
-
-  std::string fetch(nvrtcProgram program, decltype(::nvrtcGetCUBINSize)* get_size,
-                    decltype(::nvrtcGetCUBIN)* get) const {
-    std::size_t size = 0;
-    check(get_size(program, &size));
-    std::string bytes(size, '\0');
-    check(get(program, bytes.data()));
-    return bytes;
   }
 
   SharedLibrary library;

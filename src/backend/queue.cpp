@@ -1,0 +1,138 @@
+#include "backend/queue.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "matmux/device/simt/params.hpp"
+#include "plan/validate.hpp"
+#include "support/fail.hpp"
+
+namespace matmux {
+namespace {
+
+constexpr NoHooks kNoHooks{};
+
+simt::Planes planes_of(const Plan& plan) {
+  return {std::max(plan.config.planes, 1), plan.schedule.split_depth,
+          plan.kernel_problem.m * plan.kernel_problem.n};
+}
+
+BufferParams buffer_params(const Options& options) {
+  BufferParams params{};
+  std::transform(options.buffers.begin(), options.buffers.end(), params.buffers, [](const NamedView& buffer) {
+    const View& v = buffer.view;
+    return Strided<void>{v.data, v.rows == 1 ? 0 : v.row_stride, v.cols == 1 ? 0 : v.col_stride};
+  });
+  return params;
+}
+
+}  // namespace
+
+Prepared::Prepared(Problem of, Plan by, const jit::KernelSources& sources, const LoadKernel& load)
+    : problem(std::move(of)),
+      plan(std::move(by)),
+      repack(sources.repack ? load(*sources.repack) : nullptr),
+      product(sources.product ? load(*sources.product) : nullptr),
+      reducer(sources.reducer ? load(*sources.reducer) : nullptr) {
+  plan.candidates = std::vector<Candidate>();
+}
+
+Quantizers::Passes Quantizers::get(const Quantization& form) {
+  {
+    const std::lock_guard lock(mutex_);
+    for (const auto& [known, passes] : known_) {
+      if (known == form) return passes;
+    }
+  }
+  Passes made;
+  for (const jit::Source& source : jit::quantize_sources(form, dialect_))
+    made.kernels[made.count++] = load_(source);
+  const std::lock_guard lock(mutex_);
+  return known_.emplace_back(form, made).second;
+}
+
+/// A kernel would fault on host memory, and take the process's whole GPU context down with it. Memory that a
+/// graph allocates is unknown to the driver until the graph runs.
+void Queue::require_on_device(std::string_view operation, std::string_view name,
+                              const ConstView& view) const {
+  if (view.empty() || reaches(view.data) || is_capturing()) return;
+  fail(ErrorKind::argument,
+       "{}: {} must be in memory that the context's GPU can reach, but {} is not; for host memory, use "
+       "Context({{.device = \"cpu\"}})",
+       operation, name, view.data);
+}
+
+ConstView Queue::repack(const Prepared& prepared, const ConstView& lines, void* scratch) const {
+  const View packed{scratch, lines.type, lines.rows, lines.cols, prepared.plan.scratch.line_pitch};
+  const std::int64_t tiles = ceil_div(lines.rows, simt::kRepackLines) *
+                             ceil_div(lines.cols * size_of(lines.type), simt::kRepackBytes);
+  const simt::RepackParams params{strided(lines), strided(packed), lines.rows, lines.cols};
+  enqueue(prepared.repack, {tiles, simt::kThreads}, &params, &kNoHooks);
+  return packed;
+}
+
+void Queue::multiply(const Prepared& prepared, const KernelInputs& inputs, const void* hooks) const {
+  const Schedule& schedule = prepared.plan.schedule;
+  const simt::GeneralParams params{strided(inputs.a), strided(inputs.b),        inputs.scales,
+                                   inputs.epilogue,   planes_of(prepared.plan), inputs.a.cols};
+  enqueue(prepared.product, {schedule.blocks, schedule.threads, schedule.shared_bytes}, &params, hooks);
+}
+
+void Queue::launch(const Prepared& prepared, const Call& call) const {
+  const Options& options = call.options;
+  const Plan& plan = prepared.plan;
+  const auto require = [&](std::string_view name, const ConstView& view) {
+    require_on_device("matmul", name, view);
+  };
+  require("a", call.a);
+  require("b", call.b);
+  if (!prepared.problem.hooks.has_sink) require("c", call.c);
+  for_each_view(options, require);
+
+  const BufferParams buffers = buffer_params(options);
+  const void* hooks = call.lambdas != nullptr ? call.lambdas->lambdas : &buffers;
+  const EpilogueParams epilogue = call.epilogue(prepared.problem);
+  KernelInputs inputs{call.a,   call.b.transposed(), call.block_scales(),
+                      epilogue, options.pdl,         options.constant_b};
+
+  Buffer scratch = call.callers_scratch(plan.scratch.bytes());
+  if (!scratch && plan.scratch.bytes() > 0) scratch = borrow(plan.scratch.bytes());
+  auto* next = static_cast<std::byte*>(scratch.get());
+  // The previous kernel may be the one that last used this memory, or the one that is filling it.
+  if (scratch && inputs.pdl == Pdl::no_wait) inputs.pdl = Pdl::on;
+  if (plan.scratch.a_bytes > 0)
+    inputs.a = repack(prepared, inputs.a, std::exchange(next, next + plan.scratch.a_bytes));
+  if (plan.scratch.b_bytes > 0) {
+    inputs.b = repack(prepared, inputs.b, std::exchange(next, next + plan.scratch.b_bytes));
+    inputs.constant_b = false;
+  }
+  if (prepared.reducer == nullptr) return multiply(prepared, inputs, hooks);
+
+  inputs.epilogue = no_epilogue(plan.kernel_problem, next);
+  multiply(prepared, inputs, &buffers);
+  const std::int64_t tiles =
+      ceil_div(call.c.rows, simt::kReduceRows) * ceil_div(call.c.cols, simt::kReduceCols);
+  const simt::ReduceParams params{{next, call.b.cols, 1}, planes_of(plan), epilogue};
+  enqueue(prepared.reducer, {tiles, simt::kThreads}, &params, hooks);
+}
+
+void Queue::launch(const Quantizers::Passes& passes, const QuantizeCall& call, int units) const {
+  require_on_device("quantize", "q", call.q);
+  require_on_device("quantize", "scale", call.scale);
+  require_on_device("quantize", "x", call.x);
+  if (call.options.norm_weight) require_on_device("quantize", "norm_weight", *call.options.norm_weight);
+
+  // A thread takes four runs of eight, unless there are too few rows to fill the GPU that way.
+  const std::int64_t elements_a_thread = call.x.rows < units ? 8 : 32;
+  const auto threads = static_cast<int>(
+      std::clamp<std::int64_t>(round_up(ceil_div(call.x.cols, elements_a_thread), 32), 32, 1024));
+  const QuantizeParams params = call.params();
+  if (passes.count > 1) {
+    enqueue(passes.kernels[0], {1, 1}, &params, &kNoHooks);
+    enqueue(passes.kernels[1], {std::min(call.x.rows, std::int64_t{units} * (2048 / threads)), threads},
+            &params, &kNoHooks);
+  }
+  enqueue(passes.kernels[passes.count - 1], {call.x.rows, threads}, &params, &kNoHooks);
+}
+
+}  // namespace matmux

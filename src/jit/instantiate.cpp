@@ -1,0 +1,108 @@
+#include "jit/instantiate.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "jit/hook_text.hpp"
+
+namespace matmux::jit {
+namespace {
+
+std::string text_of(DType type) { return fmt::format("DType::{}", name_of(type)); }
+
+std::string text_of(const Operand& operand) {
+  return fmt::format("{{{}, Layout({})}}", text_of(operand.type), static_cast<int>(operand.layout));
+}
+
+std::string text_of(const Tiling& t) {
+  return fmt::format("Tiling{{{}, {}, {}, {}, {}, {}, {}, {}, {}}}", t.m, t.n, t.k, t.swap, t.stages,
+                     t.cluster_m, t.cluster_n, t.split_k, t.blocks_per_sm);
+}
+
+std::string text_of(const Mainloop& l) {
+  return fmt::format("Mainloop{{{}, {}, {}, {}, {}, {}}}", text_of(l.a), text_of(l.b), l.block_scaled,
+                     l.gated, l.fast_accum, l.tf32);
+}
+
+std::string text_of(const Steps& s) {
+  return fmt::format("FixedSteps<Steps{{{}, {}, {}, {}, {}, Activation::{}, {}, {}, {}, {}}}>",
+                     text_of(s.out), s.token_scale, s.channel_scale, s.has_bias, text_of(s.bias),
+                     name_of(s.activation), s.has_residual, text_of(s.residual), s.has_out_scale, s.in_fours);
+}
+
+std::string text_of(const HookForms& hooks) {
+  if (!hooks.has_map && !hooks.has_sink) return "using Hooks = NoHooks;";
+  std::string buffers;
+  for (std::size_t i = 0; i < hooks.buffers.size(); ++i) buffers += fmt::format(", {{buffers[{}]}}", i);
+  const auto buffer_type = [](DType type) { return fmt::format("NamedBuffer<Element<{}>>", text_of(type)); };
+  return fmt::format(R"({0}
+struct Hooks : BufferParams {{
+  static constexpr bool has_map = {1}, has_sink = {2};
+  MATMUX_DEVICE float map(Index at, float v) const {{ return users_map(at.row, at.col, v{3}); }}
+  template <int kSize> MATMUX_DEVICE void sink(Index at, const Vec<kSize>& v) const {{
+    for (int i = 0; i < kSize; ++i) users_sink(at.row, at.col + i, v[i]{3});
+  }}
+}};)",
+                     users_functions(hooks, "MATMUX_DEVICE", buffer_type), hooks.has_map, hooks.has_sink,
+                     buffers);
+}
+
+Source instantiate(std::string name, std::string_view header, std::string_view kernel, const HookForms& hooks,
+                   const Dialect& dialect) {
+  std::replace(name.begin(), name.end(), '-', '_');
+  const std::string entry = "matmux_" + name;
+  const std::string text = fmt::format(R"(#include "matmux/device/common/hooks.hpp"
+#include "matmux/device/{0}"
+using namespace matmux;
+using Kernel = {1};
+{2}
+extern "C" {3}
+void {4}(const {5} Kernel::Params params, const {5} Hooks hooks) {{ Kernel::run(params, hooks); }}
+)",
+                                       header, kernel, text_of(hooks), dialect.kernel_attributes, entry,
+                                       dialect.parameter_attributes);
+  return {entry, text, dialect.flags, hooks.has_map || hooks.has_sink};
+}
+
+Source product_source(const Plan& plan, const ProductTemplate& product, const Dialect& dialect) {
+  const Problem& p = plan.kernel_problem;
+  const std::string name = fmt::format("{}-{}-{}", name_of(Config{plan.config.family, plan.config.tiling}),
+                                       name_of(p.a.type), name_of(p.steps.out));
+  const std::string kernel = fmt::format("{}<{}, {}, {}{}>", product.name, text_of(plan.config.tiling),
+                                         text_of(p.mainloop()), product.own_arguments, text_of(p.steps));
+  return instantiate(name, product.header, kernel, p.hooks, dialect);
+}
+
+}  // namespace
+
+KernelSources kernel_sources(const Problem& problem, const Plan& plan, const ProductTemplate& product,
+                             const Dialect& dialect) {
+  KernelSources sources;
+  if (plan.scratch.a_bytes + plan.scratch.b_bytes > 0) {
+    sources.repack = instantiate("repack", "simt/repack.cuh",
+                                 fmt::format("simt::Repack<u{}>", 8 * size_of(problem.a.type)), {}, dialect);
+  }
+  if (!plan.kernel_problem.hooks.are_compiled) sources.product = product_source(plan, product, dialect);
+  if (plan.config.planes > 0 && !problem.hooks.are_compiled) {
+    const std::string kernel = fmt::format("simt::Reduce<Element<{}>, {}>",
+                                           text_of(problem.mainloop().sum_type()), text_of(problem.steps));
+    sources.reducer = instantiate("reduce", "simt/reduce.cuh", kernel, problem.hooks, dialect);
+  }
+  return sources;
+}
+
+std::vector<Source> quantize_sources(const Quantization& q, const Dialect& dialect) {
+  const std::string form = fmt::format("Quantization{{{}, {}, Granularity({}), {}, {}, {}, {}}}",
+                                       text_of(q.in), text_of(q.out), static_cast<int>(q.granularity),
+                                       q.is_static, q.normalizes, text_of(q.norm_weight), q.is_aligned);
+  const auto pass = [&](std::string_view name) {
+    return instantiate(fmt::format("quantize_{}", name), "simt/quantize.cuh",
+                       fmt::format("simt::Quantize<{}, simt::QuantizePass::{}>", form, name), {}, dialect);
+  };
+  if (q.granularity == Granularity::tensor && !q.is_static)
+    return {pass("reset_scale"), pass("raise_scale"), pass("write")};
+  return {pass("write")};
+}
+
+}  // namespace matmux::jit

@@ -1,0 +1,38 @@
+// The few lines that instantiate a kernel template for a call, in CUDA or in HIP.
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "jit/compiler.hpp"
+#include "matmux/device/common/quantize.hpp"
+#include "matmux/plan.hpp"
+
+namespace matmux::jit {
+
+/// What differs between the two.
+struct Dialect {
+  std::string_view kernel_attributes;  ///< may refer to `Kernel`
+  std::string_view parameter_attributes;
+  std::vector<std::string> flags;
+};
+
+/// Each is absent where the plan has no such pass, or where the caller's compiler made it, with the lambdas.
+struct KernelSources {
+  std::optional<Source> repack, product, reducer;
+};
+
+/// A family's kernel template. Its arguments are a Tiling, a Mainloop, any of its own, and the steps.
+struct ProductTemplate {
+  std::string_view header;  ///< under matmux/device
+  std::string_view name;
+  std::string own_arguments{};  ///< each followed by a comma
+};
+
+KernelSources kernel_sources(const Problem& problem, const Plan& plan, const ProductTemplate& product,
+                             const Dialect& dialect);
+
+/// In the order of their launches.
+std::vector<Source> quantize_sources(const Quantization& form, const Dialect& dialect);
+
+}  // namespace matmux::jit

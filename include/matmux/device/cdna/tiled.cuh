@@ -1,0 +1,133 @@
+// The product on CDNA, for any type, stride and shape. While four waves multiply a step of K from LDS, the
+// next is on its way from global memory into their registers.
+#pragma once
+
+#include "matmux/device/cdna/wave_tile.cuh"
+#include "matmux/device/simt/rows.cuh"
+
+namespace matmux::cdna {
+
+template <Tiling T, Mainloop L, class Known>
+class Tiled {
+ public:
+  using Params = simt::GeneralParams;
+  static constexpr int threads = simt::kThreads;
+
+  template <class Hooks>
+  static MATMUX_DEVICE void run(const Params& p, const Hooks& hooks) {
+    __shared__ __align__(256) u8 lds[kSharedBytes];
+    const i64 tiles_m = ceil_div(i64{p.epilogue.m}, T.m);
+    const i64 tiles_n = ceil_div(i64{p.epilogue.n}, kWidth);
+#pragma unroll 1
+    for (i64 work = first_work(); work < tiles_m * tiles_n * p.planes.count; work += simt::block_count()) {
+      const i64 plane = work / (tiles_m * tiles_n);
+      simt::Patch patch = patch_at(p, work % (tiles_m * tiles_n), tiles_m, tiles_n);
+      Wave wave;
+      multiply(wave, lds, p, patch, plane * p.planes.depth, lesser(p.k, (plane + 1) * p.planes.depth));
+      patch.m += plane * p.epilogue.m;  // planes lie one below another
+      write(wave, reinterpret_cast<Sum*>(lds), p, patch, hooks);
+    }
+  }
+
+ private:
+  static constexpr Geometry G{T};
+  static constexpr int kSharedBytes = G.shared_bytes();
+  static constexpr int kStageBytes = G.stage_bytes();
+  static constexpr int kSlabRows = G.slab_rows();
+  static constexpr int kSumPitch = G.sum_pitch();
+  static constexpr int kWidth = L.gated ? T.n / 2 : T.n;  // of c
+  static constexpr int kArchitecture = kChip == Chip::gfx942 ? 942 : 950;
+  static constexpr DType kStagedA = staged_type(L.a.type, L.b.type, kArchitecture);
+  static constexpr DType kStagedB = staged_type(L.b.type, L.a.type, kArchitecture);
+
+  using Wave = WaveTile<T, L, kStagedA, kStagedB>;
+  using Sum = typename Wave::Sum;
+  using LinesA = Lines<T.m, false>;
+  using LinesB = Lines<T.n, L.gated>;
+  using PanelA = Panel<L.a, kStagedA, LinesA, T.k>;
+  using PanelB = Panel<L.b, kStagedB, LinesB, T.k>;
+
+  /// Makes up for operands that were halved on their way into LDS.
+  struct SlabSums {
+    simt::SharedSums<Sum, kSumPitch> staged;
+
+    template <int kSize>
+    MATMUX_DEVICE Vec<kSize, Sum> read(int row, int col) const {
+      Vec<kSize, Sum> sums = staged.template read<kSize>(row, col);
+      for (Sum& sum : sums.lanes) sum *= PanelA::factor * PanelB::factor;
+      return sums;
+    }
+  };
+
+  /// Blocks are dealt in turn to eight dies, each with an L2 of its own. This gives a die neighbouring tiles.
+  static MATMUX_DEVICE u32 first_work() {
+    constexpr u32 dies = 8;
+    const u32 block = simt::block_index(), share = simt::block_count() / dies;
+    return block < share * dies ? block % dies * share + block / dies : block;
+  }
+
+  /// Tiles go down a band of M and then across, so that those which run together are near to a square.
+  static MATMUX_DEVICE simt::Patch patch_at(const Params& p, i64 tile, i64 tiles_m, i64 tiles_n) {
+    constexpr i64 band = 8;
+    const i64 top = tile / (band * tiles_n) * band;
+    const u32 within = tile - top * tiles_n, height = lesser(band, tiles_m - top);
+    return {p.epilogue, (top + within % height) * T.m, i64{within / height} * kWidth, T.m, kWidth, kWidth};
+  }
+
+  /// Adds [begin, end) of K. A round fetches one step, and meanwhile multiplies the one before.
+  static MATMUX_DEVICE void multiply(Wave& wave, u8* lds, const Params& p, const simt::Patch& patch,
+                                     i64 begin, i64 end) {
+    const LinesA rows{patch.m, patch.rows};
+    const LinesB cols{patch.n, patch.cols, p.epilogue.n};
+    PanelA a(p.a, rows);
+    PanelB b(p.b, cols);
+    typename Wave::Scales scales, next_scales;
+    u8* stage = lds;
+
+    const auto depth_at = [&](i64 k) { return int(lesser<i64>(Wave::depth, end - k)); };
+    const auto fetch = [&](i64 k) __attribute__((always_inline)) {
+      a.fetch(k, depth_at(k));
+      b.fetch(k, depth_at(k));
+      next_scales = Wave::fetch_scales(p.scales, rows, cols, k, depth_at(k));
+    };
+    const auto publish = [&](i64 k) __attribute__((always_inline)) {
+      a.publish(stage, k, depth_at(k));
+      b.publish(stage + T.m * T.k, k, depth_at(k));
+      scales = next_scales;
+      simt::__syncthreads();
+    };
+
+    if (begin >= end) return;
+    fetch(begin);
+#pragma unroll 1
+    for (i64 k = begin; k < end; k += Wave::depth) {
+      publish(k);
+      if (k + Wave::depth < end) fetch(k + Wave::depth);
+      wave.add_step(stage, stage + T.m * T.k, scales);
+      // With two stages, the barrier after the next one is filled also frees this one.
+      if constexpr (T.stages == 2) stage = stage == lds ? lds + kStageBytes : lds;
+      if constexpr (T.stages == 1) simt::__syncthreads();
+    }
+    if constexpr (T.stages == 2) simt::__syncthreads();
+  }
+
+  template <class Hooks>
+  static MATMUX_DEVICE void write(const Wave& wave, Sum* slab, const Params& p, const simt::Patch& patch,
+                                  const Hooks& hooks) {
+    const Epilogue<Known> epilogue(p.epilogue);
+    const simt::RowWriter<kSlabRows, kWidth, threads, 1, Epilogue<Known>, Hooks> writer(epilogue, hooks,
+                                                                                        simt::thread_index());
+#pragma unroll 1
+    for (int row = 0; row < patch.rows; row += kSlabRows) {
+      wave.publish(slab, row);
+      simt::__syncthreads();
+      simt::Patch part = patch;
+      part.m += row;
+      part.rows = lesser(kSlabRows, patch.rows - row);
+      writer.write(part, SlabSums{{slab}});
+      simt::__syncthreads();
+    }
+  }
+};
+
+}  // namespace matmux::cdna

@@ -2,9 +2,13 @@
 
 #include <map>
 #include <mutex>
+#include <utility>
 
 #include "backend/cuda/nvrtc.hpp"
 #include "backend/cuda/source.hpp"
+#include "backend/hip/compilers.hpp"
+#include "backend/hip/known_answer.hpp"
+#include "backend/hip/source.hpp"
 #include "jit/cache.hpp"
 #include "support/fail.hpp"
 #include "support/parallel.hpp"
@@ -14,7 +18,12 @@ namespace matmux {
 std::vector<Problem> catalogue_problems(const Device& device, const Problem& like) {
   std::vector<Problem> problems;
   for (const Candidate& candidate : plan(like, device, {}).candidates) {
-    if (candidate.refusal.empty()) problems.emplace_back(like).config = candidate.config;
+    if (!candidate.refusal.empty()) continue;
+    Config config = candidate.config;
+    problems.emplace_back(like).config = config;
+    // AMD's kernels split K only into planes, so a small M needs the ones that fill and add those.
+    if (device.platform == Platform::hip && std::exchange(config.planes, 1) == 0)
+      problems.emplace_back(like).config = config;
   }
   return problems;
 }
@@ -27,14 +36,18 @@ std::size_t precompile(const Device& device, std::span<const Problem> problems,
   if (device.platform == Platform::cpu || device.platform == Platform::metal) return 0;
 
   std::map<std::string, jit::Source> distinct;
-  for (const Problem& problem : problems) {
-    const cuda::KernelSources sources = cuda::kernel_sources(problem, plan(problem, device), device);
+  const bool is_amd = device.platform == Platform::hip;
+  const auto add = [&](const Problem& problem) {
+    const jit::KernelSources sources =
+        (is_amd ? hip::kernel_sources : cuda::kernel_sources)(problem, plan(problem, device), device);
     for (const std::optional<jit::Source>& source : {sources.repack, sources.product, sources.reducer}) {
       if (source) distinct.try_emplace(source->text, *source);
     }
-  }
+  };
+  for (const Problem& problem : problems) add(problem);
+  if (is_amd) add(hip::known_answer_problem());
 
-  const jit::Compiler& compiler = cuda::nvrtc();
+  const jit::Compiler& compiler = is_amd ? hip::compiler_for(device.architecture) : cuda::nvrtc();
   const jit::Cache cache(directory, jit::Cache::Saving::required);
   std::mutex mutex;
   std::size_t done = 0;

@@ -53,7 +53,10 @@ TEST_P(Cdna, MistakesAreNamed) {
 TEST_P(Cdna, ASplitProductIsCapturedWithItsScratchAndLeavesTheCurrentGpu) {
   Trial trial(context(), {4, 64, 4096});
   ASSERT_GT(plan(trial.problem(), context().device()).scratch.bytes(), 0);
-  const Replay replay = context().record([&](Stream stream) { trial.enqueue({.stream = stream}); });
+  const Replay replay = context().record([&](Stream stream) {
+    const Context made_meanwhile({.device = GetParam()});
+    trial.enqueue({.stream = stream});
+  });
   EXPECT_NE(trial.judge(), kRight);
   for (int run = 0; run < 2; ++run) {
     replay();

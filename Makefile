@@ -13,8 +13,9 @@ build:
 demo: build
 	.venv/bin/python examples/demo.py build/matmux
 
-test: build
+test:
 	scripts/setup --test
+	$(MAKE) build
 	OMP_WAIT_POLICY=passive ctest --test-dir build --parallel 2 --output-on-failure --no-tests=error
 
 sources = $(shell find include src bench cli examples python tests -name '*.[ch]pp' -o -name '*.cuh' -o -name '*.cu')

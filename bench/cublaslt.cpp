@@ -48,6 +48,8 @@ cudaDataType cuda_type(DType type) {
     case DType::f16: return CUDA_R_16F;
     case DType::i8: return CUDA_R_8I;
     case DType::i32: return CUDA_R_32I;
+    case DType::e4m3fnuz:
+    case DType::e5m2fnuz: fail(ErrorKind::type, "cuBLASLt has no {}", name_of(type));
     case DType::f32: break;
   }
   return CUDA_R_32F;

@@ -104,8 +104,9 @@ float fitting_scale(const Tensor& tensor, DType to) {
     }
     return found;
   });
-  const float limit = to == DType::e4m3 ? to_float(E4m3{E4m3::largest})
-                                        : to_float(E5m2{E5m2::largest});  // FP16's is no lower
+  const float limit = to == DType::e4m3       ? to_float(E4m3{E4m3::largest})
+                      : to == DType::e4m3fnuz ? to_float(E4m3Fnuz{E4m3Fnuz::largest})
+                                              : to_float(E5m2{E5m2::largest});  // the others' is no lower
   if (largest == 0 || (largest >= 1 && largest <= limit)) return 1;
   return std::ldexp(1.0F, std::max(std::ilogb(largest) + 1 - std::ilogb(limit), -126));
 }

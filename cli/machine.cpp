@@ -56,6 +56,9 @@ int info(const ContextOptions& where) {
   fmt::print("matmux    {}\n", version());
   if (device.platform == Platform::cpu) {
     fmt::print("device    CPU, {} threads\n", device.units);
+  } else if (device.platform == Platform::hip) {
+    fmt::print("device    {}, gfx{}, {} CUs, {} GB/s\n", device.name, device.architecture, device.units,
+               device.memory_gb_per_s);
   } else if (device.platform == Platform::metal) {
     fmt::print("device    {}, planned for as {} cores\n", device.name, device.units);
   } else {

@@ -44,8 +44,8 @@ class CommandLine {
 
   void add_device(CLI::App* app) {
     app->add_option("--device", where_.device,
-                    "auto, cpu, cuda or metal; CUDA_VISIBLE_DEVICES picks among GPUs")
-        ->check(CLI::IsMember({"auto", "cpu", "cuda", "metal"}, CLI::ignore_case).description(""));
+                    "auto, cpu, cuda, hip or metal; CUDA_ or HIP_VISIBLE_DEVICES picks among GPUs")
+        ->check(CLI::IsMember({"auto", "cpu", "cuda", "hip", "metal"}, CLI::ignore_case).description(""));
   }
 
   void add_tuning(CLI::App* app) {
@@ -57,7 +57,7 @@ class CommandLine {
 
   void add_types(CLI::App* app, const std::string& input_help) {
     app->add_option("--dtype", choice_.dtype, input_help);
-    app->add_option("--out-dtype", choice_.out_dtype, "bf16, f16, f32, e4m3, e5m2, or i32 for i8");
+    app->add_option("--out-dtype", choice_.out_dtype, "bf16, f16, f32, an FP8 type, or i32 for i8");
     app->add_option("--activation", choice_.activation, "relu, gelu, gelu_tanh, silu or swiglu");
     app->add_flag("--fast-accum", choice_.fast_accum, "Let FP8 sums stay in the short accumulator");
     app->add_flag("--tf32", choice_.tf32, "Let FP32 be rounded to TF32");
@@ -65,7 +65,7 @@ class CommandLine {
 
   /// For a problem that has no files.
   void add_types(CLI::App* app) {
-    add_types(app, "e4m3 (the default), e5m2, bf16, f16, f32 or i8");
+    add_types(app, "e4m3 (the default), e5m2, e4m3fnuz, e5m2fnuz, bf16, f16, f32 or i8");
     app->add_option("--scales", choice_.scales, "tensor, channel, token (with channel) or block (with group)")
         ->transform(CLI::IsMember({"tensor", "channel", "token", "block"}, CLI::ignore_case).description(""));
     app->add_flag("--bias", choice_.has_bias, "With a bias");
@@ -104,7 +104,7 @@ class CommandLine {
     app->add_option("--residual", run_.residual, "A tensor of C's shape");
     app->add_option("--out-scale", run_.out_scale, "A number, or a tensor of one element");
     app->add_option("--epilogue", run_.epilogue, "On a GPU, a last step such as 'v * v + col'");
-    add_types(app, "Convert the inputs to e4m3, e5m2, bf16, f16, f32 or i8");
+    add_types(app, "Convert the inputs to e4m3, e5m2, e4m3fnuz, e5m2fnuz, bf16, f16, f32 or i8");
     add_planning(app);
   }
 

@@ -23,6 +23,8 @@ constexpr std::size_t kNamesShown = 12;
 const std::pair<std::string_view, Encoding> kEncodings[] = {
     {"F8_E4M3", Encoding::of(DType::e4m3)},
     {"F8_E5M2", Encoding::of(DType::e5m2)},
+    {"F8_E4M3FNUZ", Encoding::of(DType::e4m3fnuz)},
+    {"F8_E5M2FNUZ", Encoding::of(DType::e5m2fnuz)},
     {"BF16", Encoding::of(DType::bf16)},
     {"F16", Encoding::of(DType::f16)},
     {"F32", Encoding::of(DType::f32)},

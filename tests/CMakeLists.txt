@@ -38,3 +38,4 @@ add_test(NAME installed_package
 set_tests_properties(installed_package PROPERTIES ENVIRONMENT "${own_cache}")
 
 add_subdirectory(metal)
+add_subdirectory(cdna)

@@ -25,7 +25,7 @@ using testing::HasSubstr;
 inline const std::optional<std::string> kRight = std::nullopt;
 
 /// Where the shared correctness suite runs.
-inline constexpr std::array kDevices{"cpu", "cuda", "metal"};
+inline constexpr std::array kDevices{"cpu", "cuda", "hip", "metal"};
 
 /// Whether the device is a software model, which is too slow for the largest cases.
 inline bool is_on_a_model() { return std::getenv("MATMUX_TEST_ON_A_MODEL") != nullptr; }

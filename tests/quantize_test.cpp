@@ -48,7 +48,10 @@ std::vector<double> normalised(const ConstView& x, std::int64_t row, const std::
 /// scale.
 void expect_quantised(const ConstView& q, const ConstView& scale, const std::vector<std::vector<double>>& x,
                       bool is_static) {
-  const double largest = q.type == DType::e4m3 ? 448 : q.type == DType::e5m2 ? 57344 : 127;
+  const double largest = q.type == DType::e4m3       ? 448
+                         : q.type == DType::e4m3fnuz ? 240
+                         : is_fp8(q.type)            ? 57344
+                                                     : 127;
   const auto tolerance =
       bench::Tolerance::rounding(Problem{.steps = {.out = q.type == DType::i8 ? DType::f32 : q.type}}, false);
   std::vector<double> peaks(scale.rows * scale.cols);
@@ -72,7 +75,7 @@ void expect_quantised(const ConstView& q, const ConstView& scale, const std::vec
 
 TEST_P(Quantize, RandomFormsShapesAndLayouts) {
   constexpr std::array inputs{DType::bf16, DType::f16, DType::f32};
-  constexpr std::array outputs{DType::e4m3, DType::e5m2, DType::i8};
+  constexpr std::array outputs{DType::e4m3, DType::e5m2, DType::i8, DType::e4m3fnuz, DType::e5m2fnuz};
   std::mt19937 random(13);
   const auto below = [&](int limit) { return static_cast<std::int64_t>(random() % limit); };
   const auto normal = [&](std::int64_t, std::int64_t) {
@@ -90,7 +93,7 @@ TEST_P(Quantize, RandomFormsShapesAndLayouts) {
 
     Mirrored x(context(), inputs[below(3)], m, k, placement);
     Mirrored weight(context(), inputs[below(3)], 1, k, placement);
-    Mirrored q(context(), outputs[below(3)], m, k, placement, 64);
+    Mirrored q(context(), outputs[below(outputs.size())], m, k, placement, 64);
     Mirrored scale = scales_for(options.granularity, m, k, {.transposed = below(2) == 0});
     x.fill(normal);
     weight.fill(normal);
@@ -129,6 +132,7 @@ TEST_P(Quantize, ZerosStayZerosAndANanStaysVisible) {
 }
 
 TEST_P(Quantize, MoreThanTwoToTheThirtyOneElements) {
+  if (is_on_a_model()) GTEST_SKIP() << "too large for a software model";
   constexpr std::int64_t m = 65536;
   constexpr std::int64_t k = 34816;
   Mirrored last = matrix(DType::bf16, 1, k, [](auto, auto col) { return float(col % 15 - 7); });
@@ -155,7 +159,8 @@ TEST_P(Quantize, MistakesAreNamed) {
   };
   EXPECT_THAT(error(q.device(), {.granularity = Granularity::group}),
               HasSubstr("scale must be (4,3), but it is (4,1)"));
-  EXPECT_THAT(error(x.device(), {}), HasSubstr("q must be e4m3 or e5m2 or i8, but it is bf16"));
+  EXPECT_THAT(error(x.device(), {}),
+              HasSubstr("q must be e4m3 or e5m2 or e4m3fnuz or e5m2fnuz or i8, but it is bf16"));
   EXPECT_THAT(error({x.device().data, DType::i8, 4, 300}, {}), HasSubstr("q must not overlap x"));
   EXPECT_THAT(error(q.device(), {.static_scale = true}), HasSubstr("whole tensor"));
   EXPECT_THAT(error(q.device(), {.norm_weight = x.device()}), HasSubstr("norm_weight must be (1,300)"));

@@ -3,6 +3,7 @@
 
 #include <random>
 
+#include "support/text.hpp"
 #include "tests/fixtures.hpp"
 
 namespace matmux::test {
@@ -11,7 +12,8 @@ namespace {
 using bench::Placement;
 using bench::Scaling;
 
-constexpr unsigned kCasesABatch = 250;
+/// On the model of AMD's GPUs, each case means a compilation.
+const unsigned kCasesABatch = parse_number<unsigned>(environment("MATMUX_TEST_CASES_A_BATCH")).value_or(250);
 
 class Generator {
  public:

@@ -35,7 +35,6 @@ def test_explain(matmux, arguments, backend, source):
     ("command", "cause"),
     [
         ("explain 1 1 1 --target h1000", "the targets are cpu, a100"),
-        ("explain 1 1 1 --target mi300x", "no kernel for AMD Instinct MI300X"),
         ("explain 1 1 3000000000", "3000000000"),
         ("explain 1 1 1 --dtype int4", "'int4'"),
         ("explain 1 1 1 --tuning absent.csv", "absent.csv"),

@@ -7,7 +7,7 @@
 
 namespace matmux {
 
-enum class Family { sm90_skinny, sm90_persistent, sm80_general, cpu_blocked, metal_matmul2d };
+enum class Family { sm90_skinny, sm90_persistent, sm80_general, cpu_blocked, metal_matmul2d, cdna_tiled };
 
 /// One kernel, short of its element types.
 struct Config {

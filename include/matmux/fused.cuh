@@ -11,7 +11,7 @@
 
 #include <array>
 
-#include "matmux/device/sm80/reduce.cuh"
+#include "matmux/device/simt/reduce.cuh"
 #include "matmux/device/sm90/persistent.cuh"
 #include "matmux/device/sm90/skinny.cuh"
 #include "matmux/matmux.hpp"
@@ -58,9 +58,9 @@ __global__ __launch_bounds__(
 }
 
 template <class Sum, class Both>
-__global__ __launch_bounds__(sm80::kThreads) void fused_reducer(
-    const __grid_constant__ sm80::ReduceParams params, const __grid_constant__ Both lambdas) {
-  sm80::Reduce<Sum, AnySteps>::run(params, lambdas);
+__global__ __launch_bounds__(simt::kThreads) void fused_reducer(
+    const __grid_constant__ simt::ReduceParams params, const __grid_constant__ Both lambdas) {
+  simt::Reduce<Sum, AnySteps>::run(params, lambdas);
 }
 
 inline void* resolve_symbol(const void* symbol) {

@@ -247,7 +247,8 @@ nb::object quantized_linear(nb::handle x_object, nb::handle weight, nb::handle w
   require_inner_match(site, x, stored, b);
   Options options = steps_from(site, b.cols, bias, residual, activation);
   options.scale_b = matrix_of(site, site.input("weight_scale", weight_scale)).transposed();
-  Quantized a(site, x.cols, b.type == DType::e5m2 ? DType::e4m3 : b.type, granularity, input_scale);
+  const DType finer = is_fnuz(b.type) ? DType::e4m3fnuz : DType::e4m3;
+  Quantized a(site, x.cols, is_fp8(b.type) ? finer : b.type, granularity, input_scale);
   options.scale_a = a.scale;
   // The product cannot start until the quantiser has seen all earlier work complete, whatever wrote the
   // weight.

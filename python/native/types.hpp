@@ -30,6 +30,10 @@ inline constexpr KnownType kKnownTypes[] = {
     {DType::f32, nb::dlpack::dtype_code::Float, "float32"},
     {DType::f16, nb::dlpack::dtype_code::Float, "float16"},
     {DType::e5m2, nb::dlpack::dtype_code::Float8_E5M2, "float8_e5m2"},
+    {DType::e4m3fnuz, nb::dlpack::dtype_code::Float8_E4M3FNUZ, "float8_e4m3fnuz"},
+    {DType::e5m2fnuz, nb::dlpack::dtype_code::Float8_E5M2FNUZ, "float8_e5m2fnuz"},
+    {DType::e4m3fnuz, nb::dlpack::dtype_code::Float8_E4M3FNUZ, "float8_e4m3fnuz"},
+    {DType::e5m2fnuz, nb::dlpack::dtype_code::Float8_E5M2FNUZ, "float8_e5m2fnuz"},
     {DType::i8, nb::dlpack::dtype_code::Int, "int8"},
     {DType::i32, nb::dlpack::dtype_code::Int, "int32"}};
 

@@ -1,6 +1,7 @@
 #include "api/state.hpp"
 #include "backend/cpu/backend.hpp"
 #include "backend/cuda/backend.hpp"
+#include "backend/hip/backend.hpp"
 #include "backend/metal/backend.hpp"
 #include "matmux/matmux.hpp"
 #include "support/fail.hpp"
@@ -27,19 +28,23 @@ std::shared_ptr<Backend> open_backend(const ContextOptions& options, const jit::
       lowercase(options.device.empty() ? environment("MATMUX_DEVICE") : options.device);
   if (choice == "cpu") return cpu::open();
   if (choice == "metal") return metal::open();
-  if (choice == "cuda") return cuda::open(std::nullopt, cache);
-  if (constexpr std::string_view prefix = "cuda:"; choice.starts_with(prefix)) {
-    const int ordinal = parse_number<int>(choice.substr(prefix.size())).value_or(-1);
-    if (ordinal >= 0) return cuda::open(ordinal, cache);
+  const std::pair<std::string, decltype(&cuda::open)> gpus[] = {{"cuda", cuda::open}, {"hip", hip::open}};
+  for (const auto& [name, open] : gpus) {
+    if (choice == name) return open(std::nullopt, cache);
+    if (!choice.starts_with(name + ':')) continue;
+    const int ordinal = parse_number<int>(choice.substr(name.size() + 1)).value_or(-1);
+    if (ordinal >= 0) return open(ordinal, cache);
   }
   if (!choice.empty() && choice != "auto") {
-    fail(ErrorKind::argument, "Context: the device must be auto, cpu, metal, cuda or cuda:N, but it is '{}'",
-         choice);
+    fail(ErrorKind::argument,
+         "Context: the device must be auto, cpu, metal, cuda, cuda:N, hip or hip:N, but it is '{}'", choice);
   }
-  try {
-    return cuda::open(std::nullopt, cache);
-  } catch (const Error& error) {
-    passed_over.push_back(fmt::format("cuda: {}", error.what()));
+  for (const auto& [name, open] : gpus) {
+    try {
+      return open(std::nullopt, cache);
+    } catch (const Error& error) {
+      passed_over.push_back(fmt::format("{}: {}", name, error.what()));
+    }
   }
   try {
     return metal::open();

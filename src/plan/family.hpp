@@ -30,6 +30,7 @@ struct FamilyRules {
 FamilyRules sm90_skinny_rules();
 FamilyRules sm90_persistent_rules();
 FamilyRules sm80_general_rules();
+FamilyRules cdna_tiled_rules();
 FamilyRules cpu_blocked_rules();
 FamilyRules metal_matmul2d_rules();
 

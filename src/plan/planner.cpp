@@ -117,7 +117,7 @@ class Planner {
 
 std::span<const FamilyRules> families() {
   static const FamilyRules all[] = {sm90_skinny_rules(), sm90_persistent_rules(), sm80_general_rules(),
-                                    cpu_blocked_rules(), metal_matmul2d_rules()};
+                                    cpu_blocked_rules(), cdna_tiled_rules(),      metal_matmul2d_rules()};
   return all;
 }
 
@@ -156,6 +156,11 @@ Plan plan(const Problem& problem, const Device& device, const TuningTable& table
   if (device.platform == Platform::cpu && !(problem.hooks.map.empty() && problem.hooks.sink.empty())) {
     fail(ErrorKind::argument,
          "plan: hooks in source text need a GPU, but the device is the CPU; there, pass lambdas");
+  }
+  if (device.platform != Platform::cpu && problem.hooks.are_compiled && !problem.hooks.has_sink &&
+      is_fnuz(problem.steps.out)) {
+    fail(ErrorKind::type, "plan: a __device__ map cannot write {}; give it as source text",
+         name_of(problem.steps.out));
   }
   const Planner planner(problem, device, fused);
 

@@ -30,7 +30,7 @@ std::string_view refusal(const Tiling& t, const Problem& p) {
 
 Schedule schedule(const Config& config, const Problem& p, const Device& /*device*/) {
   return {.blocks = std::min(tiles(config, p), kMaxExtent),
-          .threads = sm80::kThreads,
+          .threads = simt::kThreads,
           .shared_bytes = sm80::GeneralGeometry{config.tiling}.shared_bytes(),
           .box_n = config.tiling.n,
           .split_depth = split_depth(config, strip(config.tiling, p), p)};

@@ -44,6 +44,7 @@ std::string_view operand_refusal(const Problem& p) {
   if (p.a.type == DType::f32 && !p.tf32) return "wgmma has no exact FP32";
   if (p.m == 0 || p.n == 0 || p.k == 0) return "the product is empty";
   for (const Operand& operand : {p.a, p.b}) {
+    if (is_fnuz(operand.type)) return "wgmma reads FP8 in the OCP formats, not FNUZ";
     if (operand.layout == Layout::transposed && size_of(operand.type) != 2)
       return "wgmma transposes only 16-bit operands";
     if (operand.layout == Layout::contiguous || operand.layout == Layout::strided) {

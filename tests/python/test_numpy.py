@@ -34,6 +34,7 @@ def exact(x):
         (BF16, BF16),
         (E4M3, BF16),
         (ml_dtypes.float8_e5m2, BF16),
+        (ml_dtypes.float8_e4m3fnuz, BF16),
         (np.int8, np.int32),
     ],
 )

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <mutex>
 
 #include "backend/cuda/graph.hpp"
 #include "backend/cuda/launch.hpp"
@@ -67,15 +66,14 @@ class CudaBackend final : public Backend {
   [[nodiscard]] std::string compiler() const override { return compiler_.identity(); }
 
   Launcher prepare(const Problem& problem, const Plan& plan, const detail::FusedKernels* fused) override {
-    Prepared prepared{.gpu = gpu_, .problem = problem, .plan = plan};
-    prepared.plan.candidates = {};
     const CurrentContext current(gpu_.context());
-    const KernelSources sources = kernel_sources(problem, plan, device_);
-    if (sources.repack) prepared.repack = kernel(*sources.repack);
-    prepared.product = sources.product ? kernel(*sources.product) : fused_product(*fused, plan);
-    if (plan.config.planes > 0)
-      prepared.reducer = sources.reducer ? kernel(*sources.reducer) : fused_reducer(*fused, problem);
-    return [prepared = std::move(prepared)](const Call& call) { launch(prepared, call); };
+    Prepared prepared(problem, plan, kernel_sources(problem, plan, device_), load_);
+    if (prepared.product == nullptr) prepared.product = fused_product(*fused, plan);
+    if (plan.config.planes > 0 && prepared.reducer == nullptr)
+      prepared.reducer = fused_reducer(*fused, problem);
+    return [&gpu = gpu_, prepared = std::move(prepared)](const Call& call) {
+      CudaQueue(gpu, call.options.stream, call.options.pdl).launch(prepared, call);
+    };
   }
 
   bool can_run(const detail::FusedKernels& fused, const detail::FusedKernel& kernel) override {
@@ -89,7 +87,10 @@ class CudaBackend final : public Backend {
            threads > 1;
   }
 
-  void quantize(const QuantizeCall& call) override { launch(quantizer(call.form), call); }
+  void quantize(const QuantizeCall& call) override {
+    CudaQueue(gpu_, call.options.stream, call.options.pdl)
+        .launch(quantizers_.get(call.form), call, device_.units);
+  }
 
   Buffer allocate(std::size_t bytes) override {
     const CurrentContext current(gpu_.context());
@@ -119,10 +120,6 @@ class CudaBackend final : public Backend {
   }
 
  private:
-  CUfunction kernel(const jit::Source& source) {
-    return gpu_.kernel(source, [&] { return cache_.get(source, compiler_).binary; });
-  }
-
   CUfunction resolve(const detail::FusedKernels& fused, const void* symbol) {
     const RelaxedCapture relaxed;
     auto* function = static_cast<CUfunction>(fused.resolve(symbol));
@@ -147,26 +144,14 @@ class CudaBackend final : public Backend {
     return resolve(fused, problem.mainloop().sums_integers() ? fused.integer_reducer : fused.float_reducer);
   }
 
-  Quantizer quantizer(const Quantization& form) {
-    {
-      const std::lock_guard lock(mutex_);
-      for (const auto& [known, functions] : quantizers_) {
-        if (known == form) return functions;
-      }
-    }
-    Quantizer made{.gpu = &gpu_, .units = device_.units};
-    for (const jit::Source& source : quantize_sources(form, device_))
-      made.passes[made.count++] = kernel(source);
-    const std::lock_guard lock(mutex_);
-    return quantizers_.emplace_back(form, made).second;
-  }
-
-  std::mutex mutex_;
-  std::vector<std::pair<Quantization, Quantizer>> quantizers_;
   Device device_;
   const jit::Compiler& compiler_;
   jit::Cache cache_;
   Gpu& gpu_;
+  LoadKernel load_ = [this](const jit::Source& source) {
+    return gpu_.kernel(source, [&] { return cache_.get(source, compiler_).binary; });
+  };
+  Quantizers quantizers_{dialect(device_), load_};
 };
 
 }  // namespace

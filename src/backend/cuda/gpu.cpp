@@ -1,12 +1,8 @@
 #include "backend/cuda/gpu.hpp"
 
+#include "backend/queue.hpp"
+
 namespace matmux::cuda {
-namespace {
-
-/// What the pool keeps across a synchronisation. Mapping memory afresh takes longer than most products.
-constexpr cuuint64_t kRetainedScratchBytes = cuuint64_t{256} << 20;
-
-}  // namespace
 
 int attribute_of(CUdevice handle, CUdevice_attribute which) {
   int value = 0;
@@ -28,22 +24,17 @@ Gpu::Gpu(CUdevice handle)
 }
 
 CUfunction Gpu::kernel(const jit::Source& source, const std::function<std::string()>& compile) {
-  Slot& slot = [&]() -> Slot& {
-    const std::lock_guard lock(mutex_);
-    return kernels_[source.text];
-  }();
-  const std::lock_guard lock(slot.mutex);
-  if (slot.function != nullptr) return slot.function;
-
-  const std::string binary = compile();
-  const CurrentContext current(context_);
-  const RelaxedCapture relaxed;
-  CUmodule module = nullptr;
-  CUfunction function = nullptr;
-  check(driver().cuModuleLoadData(&module, binary.data()), "load " + source.entry);
-  check(driver().cuModuleGetFunction(&function, module, source.entry.c_str()), "find " + source.entry);
-  if (source.uses_dynamic_shared_memory) grant_shared_memory(function);
-  return slot.function = function;
+  return kernels_.get(source, [&] {
+    const std::string binary = compile();
+    const CurrentContext current(context_);
+    const RelaxedCapture relaxed;
+    CUmodule module = nullptr;
+    CUfunction function = nullptr;
+    check(driver().cuModuleLoadData(&module, binary.data()), "load " + source.entry);
+    check(driver().cuModuleGetFunction(&function, module, source.entry.c_str()), "find " + source.entry);
+    if (source.uses_dynamic_shared_memory) grant_shared_memory(function);
+    return function;
+  });
 }
 
 void Gpu::grant_shared_memory(CUfunction function) const {

@@ -5,7 +5,7 @@
 #include <mutex>
 
 #include "backend/cuda/driver.hpp"
-#include "jit/compiler.hpp"
+#include "jit/loaded.hpp"
 
 namespace matmux::cuda {
 
@@ -32,7 +32,6 @@ class Gpu {
   [[nodiscard]] CUcontext context() const { return context_; }
   [[nodiscard]] bool overlaps_launches() const { return overlaps_launches_; }
 
-  /// Threads that want one kernel share one compilation, and others are not held up by it.
   CUfunction kernel(const jit::Source& source, const std::function<std::string()>& compile);
 
   /// Lets a kernel have all the shared memory that there is.
@@ -43,16 +42,10 @@ class Gpu {
   std::shared_ptr<void> borrow(std::size_t bytes, CUstream stream);
 
  private:
-  struct Slot {
-    std::mutex mutex;
-    CUfunction function = nullptr;
-  };
-
   CUdevice handle_;
   CUcontext context_ = nullptr;
   bool overlaps_launches_;
-  std::mutex mutex_;
-  std::map<std::string, Slot> kernels_;
+  jit::LoadedKernels<CUfunction> kernels_;
   std::once_flag has_pool_;
   CUmemoryPool pool_ = nullptr;
 };

@@ -1,32 +1,30 @@
-// Turns calls into kernels' parameters, and enqueues them.
+// Enqueues a call's kernels.
 #pragma once
 
-#include <array>
-
-#include "backend/call.hpp"
 #include "backend/cuda/gpu.hpp"
+#include "backend/queue.hpp"
 
 namespace matmux::cuda {
 
-/// A plan's loaded kernels. A pass that it does not have is null.
-struct Prepared {
-  Gpu& gpu;
-  Problem problem;
-  Plan plan;
-  CUfunction repack = nullptr;
-  CUfunction product = nullptr;
-  CUfunction reducer = nullptr;
+class CudaQueue final : public Queue {
+ public:
+  CudaQueue(Gpu& gpu, Stream stream, Pdl pdl)
+      : current_(gpu.context()),
+        gpu_(gpu),
+        stream_(static_cast<CUstream>(stream)),
+        overlaps_(pdl != Pdl::off && gpu.overlaps_launches()) {}
+
+  void multiply(const Prepared& prepared, const KernelInputs& inputs, const void* hooks) const override;
+  void enqueue(Kernel kernel, const Grid& grid, const void* params, const void* hooks) const override;
+  [[nodiscard]] Buffer borrow(std::size_t bytes) const override { return gpu_.borrow(bytes, stream_); }
+  [[nodiscard]] bool reaches(const void* address) const override;
+  [[nodiscard]] bool is_capturing() const override;
+
+ private:
+  CurrentContext current_;
+  Gpu& gpu_;
+  CUstream stream_;
+  bool overlaps_;
 };
-
-void launch(const Prepared& prepared, const Call& call);
-
-struct Quantizer {
-  Gpu* gpu;
-  int units;
-  std::array<CUfunction, 3> passes{};
-  int count = 0;
-};
-
-void launch(const Quantizer& quantizer, const QuantizeCall& call);
 
 }  // namespace matmux::cuda

@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "backend/hook_text.hpp"
+#include "jit/hook_text.hpp"
 #include "support/embedded.hpp"
 #include "support/fail.hpp"
 #include "support/text.hpp"

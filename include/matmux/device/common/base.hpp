@@ -2,7 +2,10 @@
 // kernel compiles in a fraction of a second and needs no toolkit at run time.
 #pragma once
 
-#ifdef __CUDACC__
+#ifdef __HIP__
+#define MATMUX_FN __attribute__((host, device, always_inline)) inline
+#define MATMUX_DEVICE __attribute__((device, always_inline)) inline
+#elif defined(__CUDACC__)
 #define MATMUX_FN __host__ __device__ __forceinline__
 #define MATMUX_DEVICE __device__ __forceinline__
 #else

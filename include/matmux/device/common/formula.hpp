@@ -20,18 +20,27 @@ namespace formula {
 #if defined(__CUDA_ARCH__)
 MATMUX_FN float error_function(float x) { return erff(x); }
 MATMUX_FN float times_sigmoid(float x, float of) { return __fdividef(x, 1 + __expf(-of)); }
-#elif defined(__METAL_VERSION__)
-/// Metal has no erf. This is Abramowitz and Stegun's 7.1.26, which is within 1.5e-7 before rounding.
+#else
+#ifdef __METAL_VERSION__
+MATMUX_FN float exponential(float x) { return metal::exp(x); }
+#else
+MATMUX_FN float exponential(float x) { return __builtin_expf(x); }
+#endif
+MATMUX_FN float times_sigmoid(float x, float of) { return x / (1 + exponential(-of)); }
+
+#if defined(__METAL_VERSION__) || defined(__HIP__)
+/// Metal has no erf, nor has a clang without ROCm. This is Abramowitz and Stegun's 7.1.26, which is within
+/// 1.5e-7 before rounding.
 MATMUX_FN float error_function(float x) {
-  const float t = 1 / (1 + 0.3275911F * metal::fabs(x));
+  const float sign = x < 0 ? -1.0F : 1.0F;
+  const float t = 1 / (1 + 0.3275911F * sign * x);
   const float series =
       t * (0.254829592F + t * (-0.284496736F + t * (1.421413741F + t * (-1.453152027F + t * 1.061405429F))));
-  return metal::copysign(1 - series * metal::exp(-x * x), x);
+  return sign * (1 - series * exponential(-x * x));
 }
-MATMUX_FN float times_sigmoid(float x, float of) { return x / (1 + metal::exp(-of)); }
 #else
 MATMUX_FN float error_function(float x) { return __builtin_erff(x); }
-MATMUX_FN float times_sigmoid(float x, float of) { return x / (1 + __builtin_expf(-of)); }
+#endif
 #endif
 
 MATMUX_FN float linear(float sum, float row_scale, float column_scale, bool has_bias, float bias) {

@@ -5,15 +5,17 @@
 
 namespace matmux {
 
-template <class Bits, int kExponent, int kMantissa>
+/// FNUZ formats have no infinity and no -0, whose code is their only NaN, and their bias is greater by one.
+template <class Bits, int kExponent, int kMantissa, bool kFnuz = false>
 struct Minifloat {
+  static constexpr bool is_fnuz = kFnuz;
   static constexpr int exponent_bits = kExponent;
   static constexpr int mantissa_bits = kMantissa;
-  static constexpr int bias = (1 << (kExponent - 1)) - 1;
+  static constexpr int bias = (1 << (kExponent - 1)) - (kFnuz ? 0 : 1);
   static constexpr u32 sign = 1U << (kExponent + kMantissa);
-  static constexpr u32 nan = sign - 1;
+  static constexpr u32 nan = kFnuz ? sign : sign - 1;
   // e4m3 has no infinity: all of its top binade but the NaN holds numbers.
-  static constexpr bool has_infinity = kExponent > 4;
+  static constexpr bool has_infinity = kExponent > 4 && !kFnuz;
   static constexpr u32 largest = has_infinity ? nan - (1U << kMantissa) : nan - 1;
 
   Bits bits;
@@ -21,6 +23,8 @@ struct Minifloat {
 
 using E4m3 = Minifloat<u8, 4, 3>;
 using E5m2 = Minifloat<u8, 5, 2>;
+using E4m3Fnuz = Minifloat<u8, 4, 3, true>;
+using E5m2Fnuz = Minifloat<u8, 5, 2, true>;
 using F16 = Minifloat<u16, 5, 10>;
 using Bf16 = Minifloat<u16, 8, 7>;
 
@@ -39,8 +43,8 @@ MATMUX_FN constexpr float to_float(float value) { return value; }
 MATMUX_FN constexpr float to_float(int value) { return static_cast<float>(value); }
 
 /// Exact.
-template <class Bits, int kExponent, int kMantissa>
-MATMUX_FN float to_float(Minifloat<Bits, kExponent, kMantissa> value) {
+template <class Bits, int kExponent, int kMantissa, bool kFnuz>
+MATMUX_FN float to_float(Minifloat<Bits, kExponent, kMantissa, kFnuz> value) {
   using T = decltype(value);
   using namespace detail;
 #ifdef __CUDA_ARCH__
@@ -51,7 +55,8 @@ MATMUX_FN float to_float(Minifloat<Bits, kExponent, kMantissa> value) {
   }
 #endif
   if constexpr (kExponent == 8) return float_of(u32{value.bits} << 16);
-  const u32 code = value.bits & T::nan;
+  if (kFnuz && value.bits == T::nan) return float_of(kFloatNan);
+  const u32 code = value.bits & (T::sign - 1);
   u32 magnitude = (code << (23 - kMantissa)) + (u32(127 - T::bias) << 23);
   if (code >> kMantissa == 0) magnitude = bits_of(float(code) * power_of_two(1 - T::bias - kMantissa));
   if (code > T::largest) magnitude = T::has_infinity && code == T::largest + 1 ? kFloatInfinity : kFloatNan;
@@ -77,12 +82,13 @@ template <class From>
 MATMUX_DEVICE u32 widen_pair(u32 bytes) {
   if constexpr (kSame<From, E5m2>) return __byte_perm(bytes, 0, 0x1404);
 #if __CUDA_ARCH__ >= 890
-  u32 pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(bytes)));
-  return pair;
-#else
-  return pack<F16>(to_float(E4m3{u8(bytes)}), to_float(E4m3{u8(bytes >> 8)}));
+  if constexpr (kSame<From, E4m3>) {
+    u32 pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(bytes)));
+    return pair;
+  }
 #endif
+  return pack<F16>(to_float(From{u8(bytes)}), to_float(From{u8(bytes >> 8)}));
 }
 #endif
 
@@ -107,7 +113,7 @@ MATMUX_FN T from_float(float value) {
     if constexpr (sizeof(T) == 2) return T{u16(pack<T>(value, 0))};
 #endif
 #if __CUDA_ARCH__ >= 890
-    if constexpr (sizeof(T) == 1) return T{u8(pack<T>(value, 0))};
+    if constexpr (sizeof(T) == 1 && !T::is_fnuz) return T{u8(pack<T>(value, 0))};
 #endif
     constexpr int dropped = 23 - T::mantissa_bits;
     constexpr u32 ceiling = sizeof(T) == 1 ? T::largest : T::largest + 1;
@@ -120,6 +126,7 @@ MATMUX_FN T from_float(float value) {
       code = bits_of(float_of(magnitude) + addend) - bits_of(addend);
     }
     code = magnitude > kFloatInfinity ? T::nan : lesser(code, ceiling);
+    if (T::is_fnuz && code == 0) return T{};
     return T{static_cast<decltype(T::bits)>(code | (bits_of(value) >> 31 != 0 ? T::sign : 0))};
   }
 }

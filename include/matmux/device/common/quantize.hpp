@@ -39,7 +39,8 @@ MATMUX_FN float raise_peak(float peak, float value, DType out) {
 
 /// Never below the least normal number, so that zeros stay zeros.
 MATMUX_FN float scale_for(float peak, DType out) {
-  const float scale = peak / (out == DType::e4m3 ? 448.0F : out == DType::e5m2 ? 57344.0F : 127.0F);
+  const float largest = out == DType::e4m3 ? 448 : out == DType::e4m3fnuz ? 240 : is_fp8(out) ? 57344 : 127;
+  const float scale = peak / largest;
   return raise_peak(detail::power_of_two(-126), scale, DType::i8);
 }
 

@@ -2,9 +2,9 @@
 // shared memory, so they may have any stride and alignment.
 #pragma once
 
-#include "matmux/device/sm80/overlap.cuh"
+#include "matmux/device/simt/overlap.cuh"
+#include "matmux/device/simt/rows.cuh"
 #include "matmux/device/sm80/panel.cuh"
-#include "matmux/device/sm80/rows.cuh"
 #include "matmux/device/sm80/warp_product.cuh"
 
 namespace matmux::sm80 {

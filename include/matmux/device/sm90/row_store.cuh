@@ -1,7 +1,7 @@
 // The persistent kernel's Store::rows.
 #pragma once
 
-#include "matmux/device/sm80/rows.cuh"
+#include "matmux/device/simt/rows.cuh"
 #include "matmux/device/sm90/consumer.cuh"
 
 namespace matmux::sm90 {
@@ -27,14 +27,14 @@ class RowStore {
 
   /// `corner` is that of the consumer's part of the tile.
   MATMUX_DEVICE void fetch(Index corner) const {
-    const sm80::Patch part(p_.epilogue, corner.row, corner.col, kSwap ? G.cols : kHeight,
+    const simt::Patch part(p_.epilogue, corner.row, corner.col, kSwap ? G.cols : kHeight,
                            kSwap ? kHeight : kOutCols);
-    sm80::prefetch_inputs(epilogue_, part, threadIdx.x % kWarpgroup, kWarpgroup);
+    simt::prefetch_inputs(epilogue_, part, threadIdx.x % kWarpgroup, kWarpgroup);
     __syncwarp();
   }
 
   MATMUX_DEVICE void write(const Sum (&sums)[G.slabs][G.cols / 2], Index corner) const {
-    const sm80::RowWriter<kPatchRows, kPatchCols, 32, 1, AnyEpilogue, Hooks> writer(epilogue_, hooks_,
+    const simt::RowWriter<kPatchRows, kPatchCols, 32, 1, AnyEpilogue, Hooks> writer(epilogue_, hooks_,
                                                                                     lane());
     Sum* shared = reinterpret_cast<Sum*>(shared_memory() + kRingBytes + threadIdx.x / 32 * kPatchBytes);
 #pragma unroll 1
@@ -46,11 +46,11 @@ class RowStore {
       __syncwarp();
       const int down = round / 2 * kSlabRows + threadIdx.x / 32 % 4 * 16;
       const int skipped = round % 2 * kPatchRows;
-      const sm80::Patch patch = kSwap ? sm80::Patch(p_.epilogue, corner.row + skipped, corner.col + down,
+      const simt::Patch patch = kSwap ? simt::Patch(p_.epilogue, corner.row + skipped, corner.col + down,
                                                     lesser(int{kPatchRows}, G.cols - skipped), kPatchCols)
-                                      : sm80::Patch(p_.epilogue, corner.row + down + skipped, corner.col,
+                                      : simt::Patch(p_.epilogue, corner.row + down + skipped, corner.col,
                                                     kPatchRows, kPatchCols, kPatchCols);
-      writer.write(patch, sm80::SharedSums<Sum, kPitch>{shared});
+      writer.write(patch, simt::SharedSums<Sum, kPitch>{shared});
     }
   }
 

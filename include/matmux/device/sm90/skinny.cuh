@@ -4,7 +4,7 @@
 // K, and add up their partial sums through each other's shared memory, always in the order of their ranks.
 #pragma once
 
-#include "matmux/device/sm80/rows.cuh"
+#include "matmux/device/simt/rows.cuh"
 #include "matmux/device/sm90/consumer.cuh"
 
 namespace matmux::sm90 {
@@ -70,10 +70,10 @@ class Skinny {
   static MATMUX_DEVICE void consume(const Params& p, const Hooks& hooks, const Ring<G>& ring,
                                     const Work& work, u32 index) {
     Consumer<G> consumer(ring, index);
-    sm80::Patch patch(p.epilogue, work.m, work.n, T.m, p.box_n / G.halves, p.box_n / 2);
+    simt::Patch patch(p.epilogue, work.m, work.n, T.m, p.box_n / G.halves, p.box_n / 2);
     if (p.overlap.wait_first) wait_for_previous_kernel();
     const Epilogue<Known> epilogue(p.epilogue);
-    const sm80::RowWriter<T.m, T.n / G.halves, kConsumerThreads, T.split_k, Epilogue<Known>, Hooks> writer(
+    const simt::RowWriter<T.m, T.n / G.halves, kConsumerThreads, T.split_k, Epilogue<Known>, Hooks> writer(
         epilogue, hooks, threadIdx.x, Place::split());
     patch.m += i64{plane()} * p.epilogue.m;  // planes lie one below another, and have no inputs
 
@@ -81,7 +81,7 @@ class Skinny {
       if constexpr (T.split_k > 1) {
         return ClusterSums{};
       } else {
-        return sm80::SharedSums<Sum, kPitch>{partials()};
+        return simt::SharedSums<Sum, kPitch>{partials()};
       }
     }();
     const auto multiply = [&] {
@@ -95,7 +95,7 @@ class Skinny {
     if (kHasSpareRegisters && writer.takes_one_batch()) {
       writer.write_after(patch, sums_of_k, multiply);
     } else {
-      sm80::prefetch_inputs(epilogue, patch, threadIdx.x, kConsumerThreads);
+      simt::prefetch_inputs(epilogue, patch, threadIdx.x, kConsumerThreads);
       __syncwarp();
       multiply();
       writer.write(patch, sums_of_k);

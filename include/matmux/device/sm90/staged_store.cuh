@@ -1,7 +1,7 @@
 // The persistent kernel's staged stores.
 #pragma once
 
-#include "matmux/device/sm80/rows.cuh"
+#include "matmux/device/simt/rows.cuh"
 #include "matmux/device/sm90/consumer.cuh"
 
 namespace matmux::sm90 {
@@ -41,12 +41,12 @@ class StagedStore {
   /// Comes late in the main loop, when the last tile has left the buffer.
   MATMUX_DEVICE void fetch(Index corner) const {
     constexpr int height = G.slabs * kSlabRows;
-    const sm80::Patch part(p_.epilogue, corner.row, corner.col, kSwap ? G.cols : height,
+    const simt::Patch part(p_.epilogue, corner.row, corner.col, kSwap ? G.cols : height,
                            kSwap ? height : kOutCols);
     if constexpr (kLoadsEarly) {
       fill_table();
     } else {
-      sm80::prefetch_scales_and_bias(epilogue_, part, threadIdx.x % kWarpgroup);
+      simt::prefetch_scales_and_bias(epilogue_, part, threadIdx.x % kWarpgroup);
     }
     if (kHasResidual && is_leader()) {
       drain_tma_stores();

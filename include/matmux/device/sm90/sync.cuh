@@ -2,12 +2,12 @@
 // PTX ISA, "Parallel Synchronization and Communication Instructions".
 #pragma once
 
-#include "matmux/device/sm80/overlap.cuh"
+#include "matmux/device/simt/overlap.cuh"
 
 namespace matmux::sm90 {
 
-using sm80::release_next_kernel;
-using sm80::wait_for_previous_kernel;
+using simt::release_next_kernel;
+using simt::wait_for_previous_kernel;
 
 MATMUX_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 

@@ -4,9 +4,9 @@
 
 #include "matmux/device/common/hooks.hpp"
 #include "matmux/device/common/quantize.hpp"
-#include "matmux/device/sm80/overlap.cuh"
+#include "matmux/device/simt/overlap.cuh"
 
-namespace matmux::sm80 {
+namespace matmux::simt {
 
 /// A dynamic scale for a whole tensor takes three launches, and so needs no scratch memory.
 enum class QuantizePass { reset_scale, raise_scale, write };
@@ -38,7 +38,11 @@ class Quantize {
 
  private:
   static constexpr int kRun = 8;
+#ifdef __HIP__
+  static constexpr int kBatch = Q.is_aligned ? 4 : 1;  // or the elements' addresses would spill
+#else
   static constexpr int kBatch = 4;  // runs in flight in a thread
+#endif
   static constexpr bool kFindsRowScale = Q.granularity == Granularity::token && !Q.is_static;
   static constexpr bool kFindsGroupScale = Q.granularity == Granularity::group && !Q.is_static;
   using Out = Element<Q.out>;
@@ -135,13 +139,12 @@ class Quantize {
   static MATMUX_DEVICE void write(const Params& p, i64 row) {
     constexpr bool measures = Q.normalizes || kFindsRowScale;
     Batch held;
+    // Read first, so that it arrives while the row is measured.
+    float scale = Q.granularity == Granularity::tensor ? *p.scale.at<float>(0, 0) : 1;
     const Measure whole = measures ? measure(p, row, held) : Measure{0, 1};
-    float scale = 1;
     if constexpr (kFindsRowScale) {
       scale = scale_for(whole.peak, Q.out);
       if (threadIdx.x == 0) *p.scale.at<float>(row, 0) = scale;
-    } else if constexpr (Q.granularity == Granularity::tensor) {
-      scale = *p.scale.at<float>(0, 0);
     }
 #pragma unroll 1
     for (i64 first = 0; first < p.k; first += batch_length()) {
@@ -182,4 +185,4 @@ class Quantize {
   }
 };
 
-}  // namespace matmux::sm80
+}  // namespace matmux::simt

@@ -1,9 +1,9 @@
-// Programmatic dependent launch. Before Hopper kernels never overlap, and these do nothing.
+// Programmatic dependent launch. Before Hopper, and on AMD, kernels never overlap, and these do nothing.
 #pragma once
 
-#include "matmux/device/common/base.hpp"
+#include "matmux/device/simt/dialect.cuh"
 
-namespace matmux::sm80 {
+namespace matmux::simt {
 
 /// Returns once the previous kernel has completed and its writes are visible.
 MATMUX_DEVICE void wait_for_previous_kernel() {
@@ -19,4 +19,4 @@ MATMUX_DEVICE void release_next_kernel() {
 #endif
 }
 
-}  // namespace matmux::sm80
+}  // namespace matmux::simt

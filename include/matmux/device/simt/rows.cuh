@@ -5,8 +5,9 @@
 
 #include "matmux/device/common/epilogue.hpp"
 #include "matmux/device/common/hooks.hpp"
+#include "matmux/device/simt/dialect.cuh"
 
-namespace matmux::sm80 {
+namespace matmux::simt {
 
 /// A part of c, clipped to it.
 struct Patch {
@@ -22,6 +23,14 @@ struct Patch {
         up(up_offset) {}
 };
 
+#ifdef __HIP__
+template <class T>
+MATMUX_DEVICE void store_if(bool wanted, void* to, const T& value) {
+  if (wanted) *static_cast<T*>(to) = value;
+}
+
+MATMUX_DEVICE void prefetch(const void* /*address*/) {}
+#else
 /// One predicated instruction. Left to itself, the compiler branches around each such store, and then the
 /// conversions for one no longer overlap those for the next.
 template <class T>
@@ -44,6 +53,7 @@ MATMUX_DEVICE void store_if(bool wanted, void* to, const T& value) {
 MATMUX_DEVICE void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address) : "memory");
 }
+#endif
 
 /// Takes 128 threads, each of which covers two lines.
 template <class AnyEpilogue>
@@ -234,6 +244,10 @@ class RowWriter {
     } else {
       const DType out = epilogue_.steps().out;
       void* to = epilogue_.params().c.at(out, at.row, at.col);
+      if constexpr (AnyEpilogue::knowledge == Knowledge::all) {  // lambdas are refused these
+        if (out == DType::e4m3fnuz) return store_if(is_inside, to, rounded<E4m3Fnuz>(y));
+        if (out == DType::e5m2fnuz) return store_if(is_inside, to, rounded<E5m2Fnuz>(y));
+      }
       switch (out) {
         case DType::e4m3: return store_if(is_inside, to, rounded<E4m3>(y));
         case DType::e5m2: return store_if(is_inside, to, rounded<E5m2>(y));
@@ -261,4 +275,4 @@ struct SharedSums {
   }
 };
 
-}  // namespace matmux::sm80
+}  // namespace matmux::simt

@@ -1,10 +1,10 @@
 // Copies an operand of any strides into aligned lines, for a product large enough to repay that.
 #pragma once
 
-#include "matmux/device/sm80/overlap.cuh"
-#include "matmux/device/sm80/params.hpp"
+#include "matmux/device/simt/overlap.cuh"
+#include "matmux/device/simt/params.hpp"
 
-namespace matmux::sm80 {
+namespace matmux::simt {
 
 template <class Bits>
 struct Repack {
@@ -56,4 +56,4 @@ struct Repack {
   }
 };
 
-}  // namespace matmux::sm80
+}  // namespace matmux::simt

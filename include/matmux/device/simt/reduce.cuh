@@ -1,11 +1,11 @@
 // The second half of split-K: adds the planes of partial sums in order, and runs the epilogue.
 #pragma once
 
-#include "matmux/device/sm80/overlap.cuh"
-#include "matmux/device/sm80/params.hpp"
-#include "matmux/device/sm80/rows.cuh"
+#include "matmux/device/simt/overlap.cuh"
+#include "matmux/device/simt/params.hpp"
+#include "matmux/device/simt/rows.cuh"
 
-namespace matmux::sm80 {
+namespace matmux::simt {
 
 template <class Sum, class Known>
 struct Reduce {
@@ -46,4 +46,4 @@ struct Reduce {
   }
 };
 
-}  // namespace matmux::sm80
+}  // namespace matmux::simt

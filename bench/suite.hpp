@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <cstdint>
 #include <span>
 #include <string_view>
@@ -44,5 +45,11 @@ inline constexpr std::size_t kShortlist = 24;
 inline constexpr std::array<std::string_view, 3> kRanges{"decode", "middle", "prefill"};
 
 constexpr std::string_view range_of(std::int64_t m) { return kRanges[m <= 64 ? 0 : m < 1024 ? 1 : 2]; }
+
+inline double geometric_mean(std::span<const double> ratios) {
+  double log_sum = 0;
+  for (const double ratio : ratios) log_sum += std::log(ratio);
+  return std::exp(log_sum / double(ratios.size()));
+}
 
 }  // namespace matmux::bench

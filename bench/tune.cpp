@@ -82,7 +82,15 @@ Search search(const Workload& workload, std::size_t shortlist) {
   // One heat, and then a longer final, since the best of many single times is partly the luckiest.
   const std::span<Measurement> all(found.measurements);
   time_and_rank(workload, all, 1, 0);
-  time_and_rank(workload, all.first(std::min(all.size(), kFinalists)), 5, 0.02);
+  const auto finalists = all.first(std::min(all.size(), kFinalists));
+  const auto estimate = [](const Measurement& m) { return m.candidate.estimated_us; };
+  // The cost model's own choice is always in it.
+  if (const auto own = std::ranges::min_element(all, {}, estimate);
+      own - all.begin() >= std::ssize(finalists))
+    std::swap(*own, finalists.back());
+  time_and_rank(workload, finalists, 5, 0.02);
+  found.regret = std::ranges::min(finalists, {}, estimate).score_us() /
+                 std::ranges::min(finalists, {}, &Measurement::score_us).score_us();
   return found;
 }
 

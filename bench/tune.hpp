@@ -20,6 +20,7 @@ struct Measurement {
 struct Search {
   std::vector<Measurement> measurements;  ///< the winner first
   std::vector<std::string> faults;        ///< of the candidates that gave a wrong result, and were not timed
+  double regret = 1;                      ///< the time of the cost model's own choice, over the fastest
 };
 
 using TuningProgress = std::function<void(std::size_t index, const Search&, const TuningRow&)>;

@@ -1,4 +1,4 @@
-#include <cmath>
+#include <algorithm>
 #include <cstdio>
 
 #include "bench/cublaslt.hpp"
@@ -113,14 +113,11 @@ void print_summary(const std::vector<Point>& points, std::span<const Mode> modes
     if (compared.empty()) continue;
     fmt::print("{:<8} {:>3} points, geometric-mean speed-up:", range, compared.size());
     for (std::size_t mode = 0; mode < modes.size(); ++mode) {
-      double log_sum = 0;
-      double worst = INFINITY;
-      for (const Point& point : compared) {
-        log_sum += std::log(*point.peer_us / point.ours_us[mode]);
-        worst = std::min(worst, *point.peer_us / point.ours_us[mode]);
-      }
-      fmt::print("  {} {:.3f}x (worst {:.2f}x)", modes[mode].name,
-                 std::exp(log_sum / double(compared.size())), worst);
+      std::vector<double> ratios(compared.size());
+      std::ranges::transform(compared, ratios.begin(),
+                             [&](const Point& point) { return *point.peer_us / point.ours_us[mode]; });
+      fmt::print("  {} {:.3f}x (worst {:.2f}x)", modes[mode].name, geometric_mean(ratios),
+                 std::ranges::min(ratios));
     }
     fmt::print("\n");
   }

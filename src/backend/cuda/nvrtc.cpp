@@ -37,7 +37,7 @@ class Nvrtc final : public jit::Compiler {
     const std::string log = jit::output_of(program, nvrtcGetProgramLogSize, nvrtcGetProgramLog);
     if (result != NVRTC_SUCCESS) fail_to_compile(source, log);
     return {.binary = jit::output_of(program, nvrtcGetCUBINSize, nvrtcGetCUBIN),
-            .slowdown = find_slowdowns(log.c_str())};
+            .slowdown = find_slowdowns(log)};
   }
 
  private:

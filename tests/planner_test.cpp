@@ -24,7 +24,8 @@ std::int64_t any_extent(std::mt19937& random, double largest_log2) {
 
 TEST(Planner, EveryTargetPlansTheSuiteOrSaysWhyNot) {
   const std::map<std::string_view, std::string_view> backends = {
-      {"cpu", "cpu"}, {"a100", "sm80"}, {"h100", "sm90"}, {"h200", "sm90"}, {"b200", "sm80"}};
+      {"cpu", "cpu"},   {"a100", "sm80"},   {"h100", "sm90"},  {"h200", "sm90"},
+      {"b200", "sm80"}, {"mi300x", "cdna"}, {"mi355x", "cdna"}};
   for (const Target& known : targets()) {
     if (!backends.contains(known.name)) {
       EXPECT_THAT(error_of([&] { plan(fp8(16, 4096, 4096), known.device); }),

@@ -106,6 +106,7 @@ Store store_for(const Problem& p) {
   if (steps.has_residual)
     return size == 2 && steps.residual == steps.out ? Store::staged_residual : Store::rows;
   if (size == 2) return Store::staged;
+  if (is_fnuz(steps.out)) return Store::rows;
   return p.hooks.are_compiled ? Store::rows : size == 1 ? Store::staged_bytes : Store::staged_words;
 }
 

@@ -1,15 +1,16 @@
 // Group and block scales, from global memory through the ring to the promotion.
 #pragma once
 
+#include "matmux/device/common/hooks.hpp"
 #include "matmux/device/sm90/producer.cuh"
 #include "matmux/device/sm90/wgmma.cuh"
 
 namespace matmux::sm90 {
 
-/// One of the warps that take turns at filling the stages' scales. Its lanes copy them one by one, so they
-/// may have any strides. But that takes shared memory's time from wgmma, so TMA brings those of a that lie
-/// contiguous along M. Blocks beyond K, which are zero, take the last scale. An operand without such scales
-/// gets ones.
+/// One of the warps that take turns at filling the stages' scales. Its lanes can copy them one by one, so
+/// they may have any strides. But its instructions hold up the consumer warp that shares its scheduler, so
+/// TMA brings those of a that lie contiguous along M. Blocks beyond K, which are zero, take the last scale.
+/// An operand without such scales gets ones.
 template <Geometry G>
 class ScaleLoader {
  public:
@@ -23,50 +24,38 @@ class ScaleLoader {
     const int warps = lesser(int{kScaleWarps}, ring_.stages());
     if (steps_to_turn_ >= warps) return;
     const int half = p_.box_n / G.halves;
-    const int line = lane() * kGranule;
+    const int line = lane() % kLanesATurn * kGranule;
     const int n = work.n + (line < half ? line : line - half);
     const bool has_b = p_.scales.b.data != nullptr && line < p_.box_n && n < p_.epilogue.n;
-    const bool has_a = p_.scales.a.data != nullptr;
+    const float* of_b = p_.scales.b.at<const float>((n + (line < half ? 0 : p_.epilogue.n)) / kScaleBlock, 0);
     const int height = greater(lesser(int{G.tiling.m}, p_.epilogue.m - work.m), 0);
     const int in_bulk = p_.copies_scales_in_bulk ? height / 4 * 4 : 0;
-    const int rows_left = height - in_bulk - int(lane());
-    const float* of_a = p_.scales.a.at<const float>(work.m + in_bulk + lane(), 0);
-    const float* of_b = p_.scales.b.at<const float>((n + (line < half ? 0 : p_.epilogue.n)) / kScaleBlock, 0);
+
+    float granules[G.k_blocks];
+    u32 turn = 0;
 #pragma unroll 1
     for (int step = work.begin; step < work.end; ++step, ring_.advance()) {
       if (steps_to_turn_-- > 0) continue;
       steps_to_turn_ = warps - 1;
-      const auto k_of = [&](int block) {
-        return lesser(int(u32(step * G.k_blocks + block) / (kScaleBlock / kBlockDepth)), p_.last_scale_block);
-      };
-      float rows[G.k_blocks][kRowsALane], granules[G.k_blocks];
+      if (turn == 0) {
+#pragma unroll
+        for (int block = 0; block < G.k_blocks; ++block)
+          granules[block] =
+              has_b ? of_b[k_of(step + lane() / kLanesATurn * warps, block) * p_.scales.b.col_stride] : 1;
+      }
+      if (in_bulk < height) {
+        wait_and_copy(work.m, in_bulk, height, step);
+      } else {
+        ring_.wait_until_empty();
+      }
+      if (in_bulk > 0 && elect_one()) request(work.m, in_bulk, step);
 #pragma unroll
       for (int block = 0; block < G.k_blocks; ++block) {
-        const float* from = of_a + k_of(block) * p_.scales.a.col_stride;
-#pragma unroll
-        for (int i = 0; i < kRowsALane; ++i, from += 32 * p_.scales.a.row_stride)
-          rows[block][i] = has_a && 32 * i < rows_left ? *from : 1;
-        granules[block] = has_b ? of_b[k_of(block) * p_.scales.b.col_stride] : 1;
-      }
-      ring_.wait_until_empty();
-      if (in_bulk > 0 && lane() == 0) {
-        ring_.full().expect(G.k_blocks * in_bulk * 4);
-#pragma unroll
-        for (int block = 0; block < G.k_blocks; ++block) {
-          bulk_load(shared_address(ring_.scales(block)),
-                    of_a - in_bulk + k_of(block) * p_.scales.a.col_stride, in_bulk * 4, ring_.full());
-        }
-      }
-#pragma unroll
-      for (int block = 0; block < G.k_blocks; ++block) {
-        float* to = ring_.scales(block) + lane();
-#pragma unroll
-        for (int i = 0; i < kRowsALane; ++i) {
-          if (32 * i < rows_left) to[in_bulk + 32 * i] = rows[block][i];
-        }
-        if (line < G.tiling.n) to[G.tiling.m] = granules[block];
+        if (lane() / kLanesATurn == turn)
+          ring_.scales(block)[G.tiling.m + lane() % kLanesATurn] = granules[block];
       }
       ring_.full().arrive();
+      turn = (turn + 1) % (32 / kLanesATurn);
     }
   }
 
@@ -75,25 +64,87 @@ class ScaleLoader {
   static constexpr int kGranule = G.scale_granule();
   static constexpr int kBlockDepth = G.block_depth();
 
+  /// The lanes that hold one turn's scales of b. The others hold those of later turns, so that loads are
+  /// rare.
+  static constexpr int kLanesATurn = G.tiling.n / kGranule;
+
+  MATMUX_DEVICE int k_of(int step, int block) const {
+    return lesser(int(u32(step * G.k_blocks + block) / (kScaleBlock / kBlockDepth)), p_.last_scale_block);
+  }
+
+  /// Rows `first` to `end` of the tile at `m`. They are loaded before the stage is free.
+  MATMUX_DEVICE void wait_and_copy(int m, int first, int end, int step) const {
+    const Strided<const void>& of_a = p_.scales.a;
+    const int rows_left = end - first - int(lane());
+    float rows[G.k_blocks][kRowsALane];
+#pragma unroll
+    for (int block = 0; block < G.k_blocks; ++block) {
+      const float* from = of_a.at<const float>(m + first + lane(), k_of(step, block));
+#pragma unroll
+      for (int i = 0; i < kRowsALane; ++i, from += 32 * of_a.row_stride)
+        rows[block][i] = of_a.data != nullptr && 32 * i < rows_left ? *from : 1;
+    }
+    ring_.wait_until_empty();
+#pragma unroll
+    for (int block = 0; block < G.k_blocks; ++block) {
+#pragma unroll
+      for (int i = 0; i < kRowsALane; ++i) {
+        if (32 * i < rows_left) ring_.scales(block)[first + lane() + 32 * i] = rows[block][i];
+      }
+    }
+  }
+
+  MATMUX_DEVICE void request(int m, int rows, int step) const {
+    ring_.full().expect(G.k_blocks * rows * 4);
+#pragma unroll
+    for (int block = 0; block < G.k_blocks; ++block) {
+      const float* from =
+          static_cast<const float*>(p_.scales.a.data) + m + k_of(step, block) * p_.scales.a.col_stride;
+      bulk_load(shared_address(ring_.scales(block)), from, rows * 4, ring_.full());
+    }
+  }
+
   const Params& p_;
   Ring<G> ring_;
   int steps_to_turn_;
+};
+
+/// Where a thread's scales lie in the current stage: those of its first row, and of its first column.
+template <Geometry G>
+struct FactorPlaces {
+  u32 row, col;
+
+  MATMUX_DEVICE FactorPlaces(const Ring<G>& ring, u32 first_row) {
+    const u32 of_a = shared_address(ring.scales(0));
+    const u32 of_b = of_a + 4 * G.tiling.m;
+    const u32 own_row = first_row + fragment_row();
+    row = G.tiling.swap ? of_b + 4 * (own_row / kGranule) : of_a + 4 * own_row;
+    col = G.tiling.swap ? of_a + 4 * fragment_col() : of_b;
+  }
+
+  MATMUX_DEVICE void move(int blocks) {
+    row += blocks * kBlockStride;
+    col += blocks * kBlockStride;
+  }
+
+  static constexpr int kGranule = G.scale_granule();
+  static constexpr int kBlockStride = 4 * G.scale_floats();
 };
 
 /// The scales of a thread's accumulators in one slab and K block.
 template <Geometry G>
 class Factors {
  public:
-  MATMUX_DEVICE void read(const float* scales, u32 slab_row) {
+  /// Slabs come in order, and the later ones keep the first one's columns.
+  MATMUX_DEVICE void read(FactorPlaces<G> places, int block, int slab) {
     if constexpr (G.loop.block_scaled) {
-      const float* of_a = scales;
-      const float* of_b = scales + G.tiling.m;
-      const u32 row = slab_row + fragment_row();
+      places.move(block);
 #pragma unroll
       for (int i = 0; i < 2; ++i)
-        rows_[i] = kSwap ? of_b[row / kGranule + 8 * i / kGranule] : of_a[row + 8 * i];
+        rows_[i] = at(places.row, (slab * kSlabRows + 8 * i) / (kSwap ? kGranule : 1));
 #pragma unroll
-      for (int i = 0; i < kCols; ++i) cols_[i] = kSwap ? of_a[i / 2 * 8 + fragment_col() + i % 2] : of_b[i];
+      for (int i = 0; i < (slab == 0 ? kCols : 0); ++i)
+        cols_[i] = kSwap ? at<Vec<2>>(places.col, i / 2 * 4)[i % 2] : at(places.col, i);
     }
   }
 
@@ -106,6 +157,11 @@ class Factors {
   static constexpr bool kSwap = G.tiling.swap;
   static constexpr int kGranule = G.scale_granule();
   static constexpr int kCols = kSwap ? G.cols / 4 : G.cols / kGranule;
+
+  template <class Value = float>
+  static MATMUX_DEVICE Value at(u32 first, int index) {
+    return static_cast<const Value*>(__cvta_shared_to_generic(first))[index];
+  }
 
   float rows_[2];
   float cols_[kCols];

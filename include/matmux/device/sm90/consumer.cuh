@@ -21,7 +21,8 @@ class Consumer {
       : ring_(ring),
         first_row_(index * G.slabs * kSlabRows),
         rows_(descriptor_address(ring.rows(0) + first_row_ * kBlockBytes)),
-        cols_(descriptor_address(ring.cols(0))) {}
+        cols_(descriptor_address(ring.cols(0))),
+        factors_(ring, first_row_) {}
 
   MATMUX_DEVICE u32 first_row() const { return first_row_; }
 
@@ -67,18 +68,18 @@ class Consumer {
 
   MATMUX_DEVICE void add_promoting(Sums& sums) {
     const Ring<G> stage = ring_;
+    Partial partials[G.k_blocks];
 #pragma unroll
     for (int slab = 0; slab < G.slabs; ++slab) {
-      Partial partials[G.k_blocks];
+      // A load that follows a wgmma would wait for it.
+#pragma unroll
+      for (int block = 0; block < G.k_blocks; ++block) partials[block].factors.read(factors_, block, slab);
 #pragma unroll
       for (int block = 0; block < G.k_blocks; ++block) {
         wgmma_begin();
         issue(partials[block].values, slab, block, false);
         wgmma_commit();
       }
-#pragma unroll
-      for (int block = 0; block < G.k_blocks; ++block)
-        partials[block].factors.read(stage.scales(block), first_row_ + slab * kSlabRows);
       if (slab == G.slabs - 1) look_ahead();
       promote<0>(sums[slab], partials, stage, slab == G.slabs - 1);
     }
@@ -86,7 +87,9 @@ class Consumer {
 
   /// While wgmma runs: this takes the barrier's latency, and the addresses, off the path to the next issue.
   MATMUX_DEVICE void look_ahead() {
-    const int distance = ring_.advance() * G.k_blocks * int(ring_.block_bytes() / 16);
+    const int blocks = ring_.advance() * G.k_blocks;
+    const int distance = blocks * int(ring_.block_bytes() / 16);
+    factors_.move(blocks);
     rows_ += distance;
     cols_ += distance;
     is_full_ = ring_.is_full();
@@ -120,6 +123,7 @@ class Consumer {
   Ring<G> ring_;
   u32 first_row_;
   u32 rows_, cols_;  ///< descriptor addresses in the current stage
+  FactorPlaces<G> factors_;
   bool is_full_;
 };
 

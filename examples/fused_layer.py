@@ -26,7 +26,9 @@ class Projection:
         self.inverse_input_scale = 1 / self.input_scale
 
     def quantize(self, x: Tensor, norm_weight: Tensor | None = None) -> Tensor:
-        return matmux.quantize(x, "tensor", scale=self.input_scale, norm_weight=norm_weight)[0]
+        return matmux.quantize(x, "tensor", scale=self.input_scale, norm_weight=norm_weight, prefetch=self.b)[
+            0
+        ]
 
     def multiply(self, q: Tensor, residual: Tensor | None = None) -> Tensor:
         return matmux.matmul(

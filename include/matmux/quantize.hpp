@@ -17,6 +17,9 @@ struct QuantizeOptions {
   /// Any level but `off` waits for the previous kernel, and then lets the next one start.
   Pdl pdl = Pdl::automatic;
   Stream stream = nullptr;
+  /// The b of the product that follows. With few rows, Hopper asks its start into L2 while the previous
+  /// kernel ends, when the memory would be idle. It is a hint, which is safe even if that kernel writes b.
+  std::optional<ConstView> prefetch{};
 };
 
 /// Fills `q` (e4m3, e5m2 or i8) and `scale` (f32) so that x is close to q * scale. `x` is (M,K), in BF16,

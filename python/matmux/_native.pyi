@@ -56,6 +56,7 @@ def quantize(
     norm_weight: object = None,
     epsilon: float = 1e-6,
     pdl: Pdl | None = None,
+    prefetch: object = None,
 ) -> tuple[_Array, _Array]: ...
 def explain(
     m: int, n: int, k: int, *, target: str | None = None, device: object = None, **form: Unpack[_Form]

@@ -224,13 +224,15 @@ struct Quantized {
 };
 
 nb::tuple quantize_tokens(nb::handle x_object, std::string_view granularity, nb::handle dtype,
-                          nb::handle scale, nb::handle norm_weight, float epsilon, Text pdl) {
+                          nb::handle scale, nb::handle norm_weight, float epsilon, Text pdl,
+                          nb::handle prefetch) {
   Site site("quantize", "x", x_object);
   const View x = tokens_of(site);
   Quantized result(site, x.cols, dtype.is_none() ? DType::e4m3 : dtype_from("quantize", "dtype", dtype),
                    granularity, scale);
   if (!norm_weight.is_none())
     result.options.norm_weight = matrix_of(site, site.input("norm_weight", norm_weight));
+  if (!prefetch.is_none()) result.options.prefetch = matrix_of(site, site.input("prefetch", prefetch), 2);
   result.options.epsilon = epsilon;
   result.options.pdl = pdl_from(site, pdl);
   site.run([&](const Context& context, Stream stream, Allocator*) { result.enqueue(x, context, stream); });
@@ -249,6 +251,7 @@ nb::object quantized_linear(nb::handle x_object, nb::handle weight, nb::handle w
   options.scale_b = matrix_of(site, site.input("weight_scale", weight_scale)).transposed();
   const DType finer = is_fnuz(b.type) ? DType::e4m3fnuz : DType::e4m3;
   Quantized a(site, x.cols, is_fp8(b.type) ? finer : b.type, granularity, input_scale);
+  a.options.prefetch = b;
   options.scale_a = a.scale;
   // The product cannot start until the quantiser has seen all earlier work complete, whatever wrote the
   // weight.
@@ -279,7 +282,7 @@ void bind_products(nb::module_& module) {
       "On a GPU the call is enqueued on PyTorch's current stream.");
   module.def("quantize", &quantize_tokens, "x"_a.none(), "granularity"_a = "token", nb::kw_only(),
              "dtype"_a = nb::none(), "scale"_a = nb::none(), "norm_weight"_a = nb::none(),
-             "epsilon"_a = QuantizeOptions{}.epsilon, "pdl"_a = nb::none(),
+             "epsilon"_a = QuantizeOptions{}.epsilon, "pdl"_a = nb::none(), "prefetch"_a = nb::none(),
              "Returns (q, scale), with x close to q * scale, and one scale for each 'tensor', 'token' or "
              "'group' of 128.\n\n"
              "q is float8_e4m3fn unless dtype says otherwise. With norm_weight, RMSNorm comes first.");

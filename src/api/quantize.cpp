@@ -13,6 +13,7 @@ void check_arguments(const View& q, const View& scale, const ConstView& x, const
   const Argument input{"quantize", "x", x};
   const Argument weight{"quantize", "norm_weight", options.norm_weight.value_or(ConstView{})};
   for (const Argument& argument : {values, scales, input, weight}) argument.require_addressable();
+  if (options.prefetch) Argument{"quantize", "prefetch", *options.prefetch}.require_addressable();
   values.require_type({DType::e4m3, DType::e5m2, DType::e4m3fnuz, DType::e5m2fnuz, DType::i8});
   scales.require_type({DType::f32});
   for (const Argument& argument : {input, weight})

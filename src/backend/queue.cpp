@@ -26,6 +26,16 @@ BufferParams buffer_params(const Options& options) {
   return params;
 }
 
+/// About what the memory delivers between the end of one product and the start of the next.
+Prefetch start_of(const ConstView& lines) {
+  constexpr std::int64_t wanted_bytes = 4 << 20;
+  if (lines.empty() || !has_rows_aligned_to(lines, 16)) return {};
+  const std::int64_t bytes =
+      std::min(wanted_bytes / lines.rows, lines.cols * size_of(lines.type)) / 128 * 128;
+  return {static_cast<const char*>(lines.data), lines.row_stride * size_of(lines.type),
+          bytes > 0 ? static_cast<int>(lines.rows) : 0, static_cast<int>(bytes)};
+}
+
 }  // namespace
 
 Prepared::Prepared(Problem of, Plan by, const jit::KernelSources& sources, const LoadKernel& load)
@@ -121,18 +131,23 @@ void Queue::launch(const Quantizers::Passes& passes, const QuantizeCall& call, i
   require_on_device("quantize", "scale", call.scale);
   require_on_device("quantize", "x", call.x);
   if (call.options.norm_weight) require_on_device("quantize", "norm_weight", *call.options.norm_weight);
+  if (call.options.prefetch) require_on_device("quantize", "prefetch", *call.options.prefetch);
 
   // A thread takes four runs of eight, unless there are too few rows to fill the GPU that way.
   const std::int64_t elements_a_thread = call.x.rows < units ? 8 : 32;
   const auto threads = static_cast<int>(
       std::clamp<std::int64_t>(round_up(ceil_div(call.x.cols, elements_a_thread), 32), 32, 1024));
-  const QuantizeParams params = call.params();
+  QuantizeParams params = call.params();
   if (passes.count > 1) {
     enqueue(passes.kernels[0], {1, 1}, &params, &kNoHooks);
     enqueue(passes.kernels[1], {std::min(call.x.rows, std::int64_t{units} * (2048 / threads)), threads},
             &params, &kNoHooks);
   }
-  enqueue(passes.kernels[passes.count - 1], {call.x.rows, threads}, &params, &kNoHooks);
+  Grid grid{.blocks = call.x.rows, .threads = threads, .joins_a_product = overlaps() && call.x.rows <= units};
+  if (grid.joins_a_product && call.options.prefetch)
+    params.prefetch = start_of(call.options.prefetch->transposed());
+  if (params.prefetch.lines > 0) grid.blocks = units;
+  enqueue(passes.kernels[passes.count - 1], grid, &params, &kNoHooks);
 }
 
 }  // namespace matmux

@@ -24,6 +24,7 @@ struct Grid {
   int shared_bytes = 0;
   int cluster_size = 1;
   int rows = 1;
+  bool joins_a_product = false;  ///< its blocks should start beside those of the product before it
 };
 
 /// A plan's loaded kernels. A pass that it does not have is null.
@@ -87,6 +88,9 @@ class Queue {
 
   [[nodiscard]] virtual bool reaches(const void* address) const = 0;
   [[nodiscard]] virtual bool is_capturing() const = 0;
+
+  /// Whether a kernel may start before the previous one ends.
+  [[nodiscard]] virtual bool overlaps() const { return false; }
 
  private:
   void require_on_device(std::string_view operation, std::string_view name, const ConstView& view) const;

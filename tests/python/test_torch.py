@@ -143,6 +143,16 @@ def test_the_fake_kernels_match_the_real_ones(device):
         }
 
 
+@pytest.mark.parametrize("granularity", ["tensor", "token", "group"])
+def test_a_prefetch_changes_no_result(device, granularity):
+    x, weight = torch.randn(5, 400, device=device), integers(3000, 400, device=device)
+    for b in (weight.T, weight[:, 1:].T, weight[:1].T, weight[:0].T, weight):
+        for got, expected in zip(
+            matmux.quantize(x, granularity, prefetch=b), matmux.quantize(x, granularity), strict=True
+        ):
+            assert_same(got, expected)
+
+
 def test_a_gradient_is_refused_and_never_dropped(device):
     x, b = torch.ones(2, 8, device=device), torch.ones(8, 4, device=device, requires_grad=True)
     for call in (matmux.matmul, matmux.torch.matmul):

@@ -21,7 +21,7 @@ bool CudaQueue::is_capturing() const {
 }
 
 void CudaQueue::enqueue(Kernel kernel, const Grid& grid, const void* params, const void* hooks) const {
-  std::array<CUlaunchAttribute, 2> attributes{};
+  std::array<CUlaunchAttribute, 3> attributes{};
   unsigned count = 0;
   if (grid.cluster_size > 1) {
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
@@ -30,6 +30,10 @@ void CudaQueue::enqueue(Kernel kernel, const Grid& grid, const void* params, con
   if (overlaps_) {
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     attributes[count++].value.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.joins_a_product) {  // which takes the same division between L1 and shared memory
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+    attributes[count++].value.sharedMemCarveout = CU_SHAREDMEM_CARVEOUT_MAX_SHARED;
   }
   const CUlaunchConfig config{
       .gridDimX = static_cast<unsigned>(std::clamp<std::int64_t>(grid.blocks, 1, kMaxExtent)),

@@ -19,6 +19,7 @@ class CudaQueue final : public Queue {
   [[nodiscard]] Buffer borrow(std::size_t bytes) const override { return gpu_.borrow(bytes, stream_); }
   [[nodiscard]] bool reaches(const void* address) const override;
   [[nodiscard]] bool is_capturing() const override;
+  [[nodiscard]] bool overlaps() const override { return overlaps_; }
 
  private:
   CurrentContext current_;

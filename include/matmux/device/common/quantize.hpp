@@ -22,11 +22,20 @@ struct Quantization {
   constexpr bool operator==(const Quantization&) const = default;
 };
 
+/// The first bytes of each line of a matrix. Addresses and the count are multiples of 16.
+struct Prefetch {
+  const char* data = nullptr;
+  i64 pitch = 0;
+  int lines = 0;
+  int bytes = 0;
+};
+
 struct QuantizeParams {
   Strided<const void> x, norm_weight;
   Strided<void> q, scale;
   i64 m, k;
   float epsilon;
+  Prefetch prefetch{};
 };
 
 /// The largest magnitude so far. FP8 keeps a NaN in its own element, so there it is passed over. INT8 cannot,

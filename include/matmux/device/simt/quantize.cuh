@@ -20,6 +20,7 @@ class Quantize {
 
   template <class Hooks>
   static MATMUX_DEVICE void run(const Params& p, const Hooks& /*none*/) {
+    if (p.prefetch.lines > 0) ask_into_l2(p.prefetch);
     wait_for_previous_kernel();
     release_next_kernel();
     if constexpr (kPass == QuantizePass::reset_scale) {
@@ -46,6 +47,15 @@ class Quantize {
   static constexpr bool kFindsRowScale = Q.granularity == Granularity::token && !Q.is_static;
   static constexpr bool kFindsGroupScale = Q.granularity == Granularity::group && !Q.is_static;
   using Out = Element<Q.out>;
+
+  /// Neighbouring lines go to different blocks, since each SM makes requests at a limited rate.
+  static MATMUX_DEVICE void ask_into_l2([[maybe_unused]] const Prefetch& wanted) {
+#if __CUDA_ARCH__ >= 900
+    for (int line = threadIdx.x * gridDim.x + blockIdx.x; line < wanted.lines; line += blockDim.x * gridDim.x)
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(wanted.data + line * wanted.pitch),
+                   "r"(wanted.bytes));
+#endif
+  }
 
   /// Zeros beyond the row.
   template <DType kType>

@@ -10,7 +10,7 @@ COLUMNS = ("device", "work", "m", "n", "k", "contender", "us")
 RANGES = ("decode", "middle", "prefill")
 READ_LIMIT = "read limit"
 PEERS = ("cuBLASLt", "PyTorch", "DeepGEMM")
-TITLES = {"fp8-tensor": "FP8\ntensor", "fp8-token": "FP8\ntoken", "fp8-block": "FP8\nblock", "int8": "INT8"}
+TITLES = {"fp8-tensor": "FP8\ntensor", "fp8-token": "FP8\ntoken", "fp8-block": "FP8\nblock", "f16": "FP16"}
 
 Times = dict[str, float]  # by contender
 Results = dict[str, dict[str, dict[tuple[int, int, int], Times]]]  # by device, work and (M, N, K)

@@ -2,6 +2,7 @@
 
 # The test of the wheel builds the library again, and finds its objects here.
 export CCACHE_DIR ?= $(CURDIR)/build/ccache
+export CXX
 export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
 
 build:

@@ -126,9 +126,11 @@ class Point:
         replays = {}
         for name, product in (ours | self.peers()).items():
             if not self.is_right(product):
-                raise RuntimeError(
-                    f"{name} gave a wrong result at {self.weights.work} {(*self.out.shape, self.weights.k)}"
-                )
+                problem = f"{self.weights.work} {(*self.out.shape, self.weights.k)}"
+                if name in ours:
+                    raise RuntimeError(f"{name} gave a wrong result at {problem}")
+                print(f"{name} is left out of {problem}, where it is less accurate than the others")
+                continue
             replays[name] = self.weights.replay(
                 product, self.weights.ours if name in ours else self.weights.theirs, self.about_us
             )

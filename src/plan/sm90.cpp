@@ -160,7 +160,9 @@ double estimate_us(const Config& config, const Schedule& schedule, double tail_u
       memory_bytes * (1 / kMemoryEfficiency + kIdleSmPenalty * idle_per_busy) / memory_bytes_per_us(device);
 
   const double start_us = kLaunchUs + (g.multicast_size() > 1 ? kMulticastUs : 0);
-  return start_us + soft_max({chip_us, memory_us}, 3.1) + last_tail_us;
+  // Clusters that share their SMs reach their sums together, and then have nothing to hide them behind.
+  const double end_us = t.split_k > 1 ? tail_us : last_tail_us;
+  return start_us + soft_max({chip_us, memory_us}, 3.1) + end_us;
 }
 
 }  // namespace matmux::sm90

@@ -25,7 +25,7 @@ add_compile_options(-Wall -Wextra -Wshadow)
 # Plumbing that the library and the programs share.
 add_library(matmux_support STATIC src/support/csv.cpp src/support/file.cpp)
 target_include_directories(matmux_support PUBLIC include src)
-target_include_directories(matmux_support SYSTEM PUBLIC ${MATMUX_CUDA_INCLUDE_DIR})
+target_include_directories(matmux_support SYSTEM PUBLIC ${MATMUX_CUDA_INCLUDE_DIRS})
 target_compile_definitions(matmux_support PUBLIC MATMUX_CUDA_ROOT="${MATMUX_CUDA_ROOT}")
 target_link_libraries(matmux_support PUBLIC fmt::fmt OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 
@@ -53,6 +53,9 @@ endif()
 
 file(GLOB bench_sources CONFIGURE_DEPENDS bench/*.cpp)
 add_library(matmux_bench STATIC ${bench_sources})
+if(MATMUX_HAS_CUBLASLT)
+  set_source_files_properties(bench/cublaslt.cpp PROPERTIES COMPILE_DEFINITIONS MATMUX_HAS_CUBLASLT)
+endif()
 target_include_directories(matmux_bench PUBLIC .)
 target_link_libraries(matmux_bench PUBLIC matmux matmux_support PRIVATE matmux_json)
 

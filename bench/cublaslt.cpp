@@ -6,7 +6,7 @@
 #include "support/shared_library.hpp"
 #include "support/toolkit.hpp"
 
-#if __has_include(<cublasLt.h>)
+#ifdef MATMUX_HAS_CUBLASLT
 #include <cublasLt.h>
 
 namespace matmux::bench {

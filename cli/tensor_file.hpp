@@ -20,7 +20,7 @@ struct Encoding {
   int bytes = 4;
   DType type = DType::f32;  ///< of Kind::native
 
-  static Encoding of(DType native) { return {Kind::native, static_cast<int>(size_of(native)), native}; }
+  static Encoding of(DType native) { return {Kind::native, size_of(native), native}; }
 };
 
 /// As its file has it, but in this machine's byte order.

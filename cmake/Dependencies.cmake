@@ -92,12 +92,26 @@ if(NOT MATMUX_WITH_CUDA)
   return()
 endif()
 
-# Only headers are used: the driver, NVRTC and cuBLASLt are opened at run time. Under pip, NVIDIA's wheels have them.
-find_path(MATMUX_CUDA_INCLUDE_DIR nvrtc.h NO_CMAKE_PATH HINTS ${CUDAToolkit_ROOT} ENV CUDA_HOME
-          PATHS /usr/local/cuda ${CMAKE_PREFIX_PATH} PATH_SUFFIXES include nvidia/cu13/include)
-if(NOT MATMUX_CUDA_INCLUDE_DIR)
-  message(FATAL_ERROR "The CUDA headers were not found. Set CUDA_HOME, or run `make`, which installs them.")
+# Only headers are used: the driver, NVRTC and cuBLASLt are opened at run time. Under pip, NVIDIA's wheels have them,
+# and each may lie in another environment.
+foreach(part CUDA NVRTC)
+  string(TOLOWER "${part}.h" header)
+  find_path(MATMUX_${part}_INCLUDE_DIR ${header} NO_CMAKE_PATH HINTS ${CUDAToolkit_ROOT} ENV CUDA_HOME
+            PATHS /usr/local/cuda ${CMAKE_PREFIX_PATH} PATH_SUFFIXES include nvidia/cu13/include)
+  if(NOT MATMUX_${part}_INCLUDE_DIR)
+    message(FATAL_ERROR "CUDA's ${header} was not found. Set CUDA_HOME, or run `make`, which installs it.")
+  endif()
+  list(APPEND MATMUX_CUDA_INCLUDE_DIRS "${MATMUX_${part}_INCLUDE_DIR}")
+endforeach()
+
+# The wheels that PyTorch brings have this header, but not all that it includes.
+include(CheckIncludeFileCXX)
+set(CMAKE_REQUIRED_INCLUDES ${MATMUX_CUDA_INCLUDE_DIRS})
+check_include_file_cxx(cublasLt.h MATMUX_HAS_CUBLASLT)
+if(NOT MATMUX_HAS_CUBLASLT)
+  message(STATUS "The CUDA toolkit was not found, so the benchmarks will not time cuBLASLt.")
 endif()
+
 # Where NVRTC is looked for last. pip builds in a temporary directory, which anyone could make again later.
 if(SKBUILD)
   set(MATMUX_CUDA_ROOT /usr/local/cuda)

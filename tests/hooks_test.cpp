@@ -5,10 +5,12 @@ namespace matmux::test {
 namespace {
 
 class PlainLambdas : public DeviceTest {
+ protected:
   void SetUp() override { open("cpu"); }
 };
 
 class SourceText : public DeviceTest {
+ protected:
   void SetUp() override { open("cuda"); }
 };
 

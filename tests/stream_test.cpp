@@ -269,7 +269,7 @@ TEST_F(Streams, MemoryThatAGraphAllocatesIsAccepted) {
     check(allocate(&own, bytes, stream), "allocate");
     check(copy(own, reinterpret_cast<CUdeviceptr>(trial.a().device_allocation()), bytes, stream), "copy");
     View a = trial.a().device();
-    std::memcpy(&a.data, &own, sizeof own);
+    std::memcpy(static_cast<void*>(&a.data), &own, sizeof own);
     matmul(trial.c().device(), a, trial.b().device(), context(), trial.complete({.stream = stream}));
     check(driver().cuMemFreeAsync(own, stream), "free");
   })();

@@ -25,6 +25,7 @@ using Halves = hn::Rebind<std::uint16_t, Floats>;
 using Vector = hn::Vec<Floats>;
 
 constexpr int64_t kLanes = hn::MaxLanes(Floats());
+constexpr int kRowsAhead = 6;
 
 HWY_INLINE auto load_widened(const float* from) { return hn::LoadU(Floats(), from); }
 
@@ -109,9 +110,15 @@ std::array<int64_t, 2> widen_vectors(const ConstView values, const Panel to) {
   const auto* from = static_cast<const In*>(values.data);
   const int64_t cols = values.cols / kLanes * kLanes;
   if (values.col_stride == 1) {
+    // Rows are too short for the hardware to see the next ones coming. Those may lie beyond the operand.
+    const auto ahead = static_cast<std::uintptr_t>(values.row_stride) * sizeof(In) * kRowsAhead;
     for (int64_t row = 0; row < values.rows; ++row) {
-      for (int64_t col = 0; col < cols; col += kLanes)
-        hn::Store(load_widened(from + row * values.row_stride + col), Floats(), to.row(row) + col);
+      for (int64_t col = 0; col < cols; col += kLanes) {
+        const In* run = from + row * values.row_stride + col;
+        __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(run) + ahead), 0,
+                           2);
+        hn::Store(load_widened(run), Floats(), to.row(row) + col);
+      }
     }
     return {values.rows, cols};
   }

@@ -37,5 +37,8 @@ add_test(NAME installed_package
                  -P ${CMAKE_CURRENT_SOURCE_DIR}/installed_package.cmake)
 set_tests_properties(installed_package PROPERTIES ENVIRONMENT "${own_cache}")
 
-add_subdirectory(metal)
-add_subdirectory(cdna)
+file(GLOB suites CONFIGURE_DEPENDS */CMakeLists.txt)
+foreach(suite IN LISTS suites)
+  cmake_path(GET suite PARENT_PATH directory)
+  add_subdirectory("${directory}")
+endforeach()

@@ -6,8 +6,8 @@
 
 #include "backend/cuda/nvrtc.hpp"
 #include "backend/cuda/source.hpp"
+#include "backend/hip/backend.hpp"
 #include "backend/hip/compilers.hpp"
-#include "backend/hip/known_answer.hpp"
 #include "backend/hip/source.hpp"
 #include "jit/cache.hpp"
 #include "support/fail.hpp"
@@ -45,7 +45,8 @@ std::size_t precompile(const Device& device, std::span<const Problem> problems,
     }
   };
   for (const Problem& problem : problems) add(problem);
-  if (is_amd) add(hip::known_answer_problem());
+  for (const Question& question : is_amd ? hip::kQuestions : std::span<const Question>{})
+    add(question.problem());
 
   const jit::Compiler& compiler = is_amd ? hip::compiler_for(device.architecture) : cuda::nvrtc();
   const jit::Cache cache(directory, jit::Cache::Saving::required);

@@ -92,7 +92,7 @@ TEST(Hip, AContextSaysWhyItDeclinesAGpu) {
   };
   EXPECT_THAT(reason("hip:2"),
               HasSubstr("must be gfx942 (MI300) or gfx950 (MI350), but Model of MI100 is gfx90x"));
-  EXPECT_THAT(reason("hip:3"), AllOf(HasSubstr("got a known product wrong"), HasSubstr("c[0,0] is nan")));
+  EXPECT_THAT(reason("hip:3"), AllOf(HasSubstr("failed a small e4m3 product"), HasSubstr("c[0,0] is nan")));
   EXPECT_THAT(reason("hip:4"), HasSubstr("there is no hip:4"));
 }
 

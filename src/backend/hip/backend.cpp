@@ -4,8 +4,8 @@
 #include <cmath>
 
 #include "backend/hip/compilers.hpp"
+#include "backend/hip/gpu.hpp"
 #include "backend/hip/graph.hpp"
-#include "backend/hip/known_answer.hpp"
 #include "backend/hip/source.hpp"
 
 namespace matmux::hip {
@@ -50,7 +50,14 @@ class HipBackend final : public Backend {
         compiler_(compiler_for(device_.architecture)),
         cache_(std::move(cache)),
         gpu_(Gpu::get(ordinal)) {
-    require_known_answer(*this, gpu_);
+    const CurrentDevice current(ordinal);
+    const RelaxedCapture relaxed;
+    const Handle stream = make_stream();
+    const HipQueue queue(gpu_, stream.get());
+    require_known_answers(
+        *this,
+        {stream.get(), std::bind_front(&HipQueue::borrow, &queue), std::bind_front(&HipQueue::copy, &queue)},
+        kQuestions);
   }
 
   [[nodiscard]] const Device& device() const override { return device_; }

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "backend/metal/known_answer.hpp"
+#include "backend/known_answer.hpp"
 #include "backend/metal/launch.hpp"
 #include "backend/metal/memory.hpp"
 #include "backend/metal/queue.hpp"
@@ -11,6 +11,21 @@
 
 namespace matmux::metal {
 namespace {
+
+/// Between them: each type, tile and way of reading, and the reducer.
+constexpr Question kQuestions[] = {{DType::f16, "metal_matmul2d-64x64x128", 19, 72, 75},
+                                   {.type = DType::bf16,
+                                    .config = "metal_matmul2d-16x64x128-planes2",
+                                    .m = 19,
+                                    .n = 72,
+                                    .k = 75,
+                                    .b_is_n_by_k = false},
+                                   {.type = DType::f32,
+                                    .config = "metal_matmul2d-64x64x128",
+                                    .m = 19,
+                                    .n = 72,
+                                    .k = 75,
+                                    .a_is_k_by_m = true}};
 
 class MetalBackend final : public Backend {
  public:
@@ -77,7 +92,13 @@ std::shared_ptr<Backend> open() {
   const std::lock_guard lock(mutex);
   if (std::shared_ptr<Backend> in_use = shared.lock()) return in_use;
   const auto made = std::make_shared<MetalBackend>();
-  require_known_answers(*made);
+  try {
+    require_known_answers(
+        *made, {nullptr, std::bind_front(&Backend::allocate, made), std::bind_front(&Backend::copy, made)},
+        kQuestions);
+  } catch (const Error& error) {
+    fail(ErrorKind::device, "{} (the kernels need macOS 26.2 or later)", error.what());
+  }
   shared = made;
   return made;
 }

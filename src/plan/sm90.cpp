@@ -31,36 +31,6 @@ constexpr double kLaunchUs = 0.66;
 constexpr double kMulticastUs = 0.29;
 constexpr double kCrowding = 1.8;  ///< where clusters fit only by sharing SMs
 
-/// The largest of several limits, and somewhat more where others come close to it.
-double soft_max(std::initializer_list<double> limits, double sharpness) {
-  double sum = 0;
-  for (const double limit : limits) sum += std::pow(limit, sharpness);
-  return std::pow(sum, 1 / sharpness);
-}
-
-std::string_view operand_refusal(const Problem& p) {
-  constexpr std::int64_t largest_extent = kMaxExtent - 4096;      // so that a tile's far corner fits an int
-  constexpr std::int64_t largest_output = std::int64_t{1} << 36;  // so that the count of blocks does
-  if (p.a.type == DType::f32 && !p.tf32) return "wgmma has no exact FP32";
-  if (p.m == 0 || p.n == 0 || p.k == 0) return "the product is empty";
-  for (const Operand& operand : {p.a, p.b}) {
-    if (is_fnuz(operand.type)) return "wgmma reads FP8 in the OCP formats, not FNUZ";
-    if (operand.layout == Layout::transposed && size_of(operand.type) != 2)
-      return "wgmma transposes only 16-bit operands";
-    if (operand.layout == Layout::contiguous || operand.layout == Layout::strided) {
-      return "TMA needs a contiguous axis, and addresses and strides that are multiples of 16 bytes";
-    }
-  }
-  if (p.is_gated() && p.b.layout == Layout::transposed && p.c_cols() % 8 != 0)
-    return "the second half of b is not aligned for TMA";
-  if (p.is_gated() && p.block_scaled && p.c_cols() % kScaleBlock != 0)
-    return "the second half of b starts inside a block of scales";
-  if (std::max({p.m, p.n, p.k}) > largest_extent || p.m * p.n > largest_output) {
-    return "the problem is too large for 32-bit tile coordinates";
-  }
-  return {};
-}
-
 std::string_view shape_refusal(const Tiling& t, DType input) {
   const int rows = t.swap ? t.n : t.m;
   const int cols = t.swap ? t.m : t.n;
@@ -82,6 +52,42 @@ std::string_view shape_refusal(const Tiling& t, DType input) {
 }
 
 }  // namespace
+
+double soft_max(std::initializer_list<double> limits, double sharpness) {
+  double sum = 0;
+  for (const double limit : limits) sum += std::pow(limit, sharpness);
+  return std::pow(sum, 1 / sharpness);
+}
+
+std::string_view operand_refusal(const Problem& p) {
+  constexpr std::int64_t largest_extent = kMaxExtent - 4096;      // so that a tile's far corner fits an int
+  constexpr std::int64_t largest_output = std::int64_t{1} << 36;  // so that the count of blocks does
+  if (p.a.type == DType::f32 && !p.tf32) return "tensor cores have no exact FP32";
+  if (p.m == 0 || p.n == 0 || p.k == 0) return "the product is empty";
+  for (const Operand& operand : {p.a, p.b}) {
+    if (is_fnuz(operand.type)) return "the tensor cores read FP8 in the OCP formats, not FNUZ";
+    if (operand.layout == Layout::transposed && size_of(operand.type) != 2)
+      return "only 16-bit operands are read transposed";
+    if (operand.layout == Layout::contiguous || operand.layout == Layout::strided) {
+      return "TMA needs a contiguous axis, and addresses and strides that are multiples of 16 bytes";
+    }
+  }
+  if (p.is_gated() && p.b.layout == Layout::transposed && p.c_cols() % 8 != 0)
+    return "the second half of b is not aligned for TMA";
+  if (p.is_gated() && p.block_scaled && p.c_cols() % kScaleBlock != 0)
+    return "the second half of b starts inside a block of scales";
+  if (std::max({p.m, p.n, p.k}) > largest_extent || p.m * p.n > largest_output) {
+    return "the problem is too large for 32-bit tile coordinates";
+  }
+  return {};
+}
+
+int band_height(const Tiling& t, const Problem& p) {
+  constexpr std::int64_t resident_bytes = 16 << 20;
+  constexpr std::int64_t fewest_rows = 2048;
+  const std::int64_t bands = ceil_div(p.m, greater(fewest_rows, resident_bytes / (p.k * size_of(p.a.type))));
+  return static_cast<int>(ceil_div(ceil_div(p.m, t.m * t.cluster_m), bands));
+}
 
 std::string_view common_refusal(const Tiling& t, const Problem& p) {
   if (const std::string_view why = operand_refusal(p); !why.empty()) return why;

@@ -1,4 +1,4 @@
-// What the two Hopper families share in planning.
+// What the two Hopper families share in planning, in part with Blackwell's.
 #pragma once
 
 #include "matmux/device/sm90/geometry.hpp"
@@ -13,11 +13,20 @@ inline bool runs_on(const Device& device) {
 /// The elements of K in a stage.
 inline std::int64_t step_depth(const Tiling& t, const Problem& p) { return t.k / size_of(p.a.type); }
 
+/// What rules a problem out, whatever the tiling.
+std::string_view operand_refusal(const Problem& p);
+
 /// What rules a tiling out in both families. A Geometry may be made from one that passes.
 std::string_view common_refusal(const Tiling& t, const Problem& p);
 
 /// How the persistent family writes a problem's c.
 Store store_for(const Problem& p);
+
+/// A band is as much of a as L2 keeps, but never so little that a wave of tiles is far from square.
+int band_height(const Tiling& t, const Problem& p);
+
+/// The largest of several limits, and somewhat more where others come close to it.
+double soft_max(std::initializer_list<double> limits, double sharpness);
 
 /// How many clusters make a wave.
 int clusters_per_wave(const Geometry& g, const Device& device);

@@ -62,14 +62,6 @@ std::string_view refusal(const Tiling& t, const Problem& p) {
   return {};
 }
 
-/// A band is as much of a as L2 keeps, but never so little that a wave of tiles is far from square.
-int band_height(const Tiling& t, const Problem& p) {
-  constexpr std::int64_t resident_bytes = 16 << 20;
-  constexpr std::int64_t fewest_rows = 2048;
-  const std::int64_t bands = ceil_div(p.m, greater(fewest_rows, resident_bytes / (p.k * size_of(p.a.type))));
-  return static_cast<int>(ceil_div(ceil_div(p.m, t.m * t.cluster_m), bands));
-}
-
 Schedule schedule(const Config& config, const Problem& p, const Device& device) {
   const Tiling& t = config.tiling;
   const PersistentGeometry g(t, p.mainloop(), store_for(p));

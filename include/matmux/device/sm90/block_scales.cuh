@@ -23,10 +23,11 @@ class ScaleLoader {
     // More warps than stages could get two laps apart, which a barrier's parity cannot tell.
     const int warps = lesser(int{kScaleWarps}, ring_.stages());
     if (steps_to_turn_ >= warps) return;
-    const int half = p_.box_n / G.halves;
+    const int width = G.tiling.swap ? p_.box_n : G.tiling.n;
+    const int half = width / G.halves;
     const int line = lane() % kLanesATurn * kGranule;
     const int n = work.n + (line < half ? line : line - half);
-    const bool has_b = p_.scales.b.data != nullptr && line < p_.box_n && n < p_.epilogue.n;
+    const bool has_b = p_.scales.b.data != nullptr && line < width && n < p_.epilogue.n;
     const float* of_b = p_.scales.b.at<const float>((n + (line < half ? 0 : p_.epilogue.n)) / kScaleBlock, 0);
     const int height = greater(lesser(int{G.tiling.m}, p_.epilogue.m - work.m), 0);
     const int in_bulk = p_.copies_scales_in_bulk ? height / 4 * 4 : 0;

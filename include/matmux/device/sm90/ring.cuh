@@ -43,6 +43,7 @@ class Ring {
            (int(block_number(k_block)) - int(stages_) * G.k_blocks) * floats;
   }
   MATMUX_DEVICE Mbarrier full() const { return {barriers_ + slot_ * 16}; }
+  MATMUX_DEVICE Mbarrier empty() const { return {full().address + 8}; }
 
   MATMUX_DEVICE bool is_full() const { return full().test(lap_); }
   MATMUX_DEVICE void wait_until_full() const { full().wait(lap_); }
@@ -74,8 +75,6 @@ class Ring {
  private:
   static constexpr int kConsumerWarps = G.consumers * 4;
   static constexpr int kPeers = G.multicast_size();
-
-  MATMUX_DEVICE Mbarrier empty() const { return {full().address + 8}; }
 
   u32 data_, barriers_, row_bytes_, stages_;
   u32 slot_ = 0;

@@ -27,22 +27,24 @@ class Quantize {
       *p.scale.at<float>(0, 0) = scale_for(0, Q.out);
     } else if constexpr (kPass == QuantizePass::raise_scale) {
       float peak = 0;
-      Batch held;
+      Batch<kLongBatch> held;
       for (i64 row = blockIdx.x; row < p.m; row += gridDim.x)
         peak = raise_peak(peak, measure(p, row, held).peak, Q.out);
       // Positive floats order as their bits do, and a maximum does not depend on the order of its terms.
       if (threadIdx.x == 0) atomicMax(p.scale.at<u32>(0, 0), __float_as_uint(scale_for(peak, Q.out)));
+    } else if (p.k <= batch_length(1)) {  // as in decoding, where a product is waiting for every instruction
+      for (i64 row = blockIdx.x; row < p.m; row += gridDim.x) write<1>(p, row);
     } else {
-      for (i64 row = blockIdx.x; row < p.m; row += gridDim.x) write(p, row);
+      for (i64 row = blockIdx.x; row < p.m; row += gridDim.x) write<kLongBatch>(p, row);
     }
   }
 
  private:
   static constexpr int kRun = 8;
 #ifdef __HIP__
-  static constexpr int kBatch = Q.is_aligned ? 4 : 1;  // or the elements' addresses would spill
+  static constexpr int kLongBatch = Q.is_aligned ? 4 : 1;  // or the elements' addresses would spill
 #else
-  static constexpr int kBatch = 4;  // runs in flight in a thread
+  static constexpr int kLongBatch = 4;  // runs in flight in a thread
 #endif
   static constexpr bool kFindsRowScale = Q.granularity == Granularity::token && !Q.is_static;
   static constexpr bool kFindsGroupScale = Q.granularity == Granularity::group && !Q.is_static;
@@ -81,15 +83,17 @@ class Quantize {
     return wide;
   }
 
+  template <int kBatch>
   using Batch = Vec<kRun>[kBatch];
 
-  static MATMUX_DEVICE int batch_length() { return kBatch * blockDim.x * kRun; }
+  static MATMUX_DEVICE int batch_length(int runs) { return runs * blockDim.x * kRun; }
   static MATMUX_DEVICE i64 run_start(i64 first, int turn) {
     return first + (turn * blockDim.x + threadIdx.x) * kRun;
   }
 
   /// x times any weight. Returns the sum of the squares of x.
-  static MATMUX_DEVICE float load_batch(const Params& p, i64 row, i64 first, Batch& y) {
+  template <int kBatch>
+  static MATMUX_DEVICE float load_batch(const Params& p, i64 row, i64 first, Batch<kBatch>& y) {
 #pragma unroll
     for (int turn = 0; turn < kBatch; ++turn) y[turn] = load<Q.in>(p.x, row, run_start(first, turn), p.k);
     float squares = 0;
@@ -118,10 +122,11 @@ class Quantize {
   };
 
   /// Leaves the row's last batch in `held`.
-  static MATMUX_DEVICE Measure measure(const Params& p, i64 row, Batch& held) {
+  template <int kBatch>
+  static MATMUX_DEVICE Measure measure(const Params& p, i64 row, Batch<kBatch>& held) {
     float peak = 0, squares = 0;
 #pragma unroll 1
-    for (i64 first = 0; first < p.k; first += batch_length()) {
+    for (i64 first = 0; first < p.k; first += batch_length(kBatch)) {
       squares += load_batch(p, row, first, held);
 #pragma unroll
       for (const Vec<kRun>& run : held) peak = peak_of(run, peak);
@@ -146,9 +151,10 @@ class Quantize {
     return {raise_peak(0, peak * factor, Q.out), factor};
   }
 
+  template <int kBatch>
   static MATMUX_DEVICE void write(const Params& p, i64 row) {
     constexpr bool measures = Q.normalizes || kFindsRowScale;
-    Batch held;
+    Batch<kBatch> held;
     // Read first, so that it arrives while the row is measured.
     float scale = Q.granularity == Granularity::tensor ? *p.scale.at<float>(0, 0) : 1;
     const Measure whole = measures ? measure(p, row, held) : Measure{0, 1};
@@ -157,8 +163,8 @@ class Quantize {
       if (threadIdx.x == 0) *p.scale.at<float>(row, 0) = scale;
     }
 #pragma unroll 1
-    for (i64 first = 0; first < p.k; first += batch_length()) {
-      if (!measures || p.k > batch_length()) load_batch(p, row, first, held);
+    for (i64 first = 0; first < p.k; first += batch_length(kBatch)) {
+      if (!measures || p.k > batch_length(kBatch)) load_batch(p, row, first, held);
 #pragma unroll
       for (int turn = 0; turn < kBatch; ++turn) {
         if (first + turn * blockDim.x * kRun < p.k)

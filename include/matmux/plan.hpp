@@ -21,6 +21,7 @@ struct Schedule {
   int band_height = 1;           ///< see TileOrder
   std::int64_t split_depth = 0;  ///< of K, in each split but the last
   Store store = Store::rows;
+  double step_us = 0;  ///< in which the memory can bring each running block a K step of b
 };
 
 /// Memory that each call borrows, in stream order: repacked a, repacked b, and then the planes of partial

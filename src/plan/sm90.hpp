@@ -28,6 +28,12 @@ int band_height(const Tiling& t, const Problem& p);
 /// The largest of several limits, and somewhat more where others come close to it.
 double soft_max(std::initializer_list<double> limits, double sharpness);
 
+/// See Schedule::step_us.
+inline double memory_step_us(const Tiling& t, std::int64_t blocks, int box_n, const Device& device) {
+  const std::int64_t running = lesser<std::int64_t>(blocks, std::int64_t{device.units} * t.blocks_per_sm);
+  return double(running * box_n * t.k) / memory_bytes_per_us(device);
+}
+
 /// How many clusters make a wave.
 int clusters_per_wave(const Geometry& g, const Device& device);
 

@@ -66,14 +66,17 @@ Schedule schedule(const Config& config, const Problem& p, const Device& device) 
   const Tiling& t = config.tiling;
   const PersistentGeometry g(t, p.mainloop(), store_for(p));
   const std::int64_t cluster_tiles = ceil_div(p.m, t.m * t.cluster_m) * ceil_div(p.n, t.n * t.cluster_n);
-  return {.blocks = lesser<std::int64_t>(cluster_tiles, clusters_per_wave(g, device)) * g.cluster_size(),
+  const std::int64_t blocks =
+      lesser<std::int64_t>(cluster_tiles, clusters_per_wave(g, device)) * g.cluster_size();
+  return {.blocks = blocks,
           .threads = g.threads(),
           .shared_bytes = g.data_bytes() + kBarrierBytes,
           .box_n = t.n,
           .stages = g.stages,
           .band_height = band_height(t, p),
           .split_depth = split_depth(config, step_depth(t, p), p),
-          .store = g.store};
+          .store = g.store,
+          .step_us = memory_step_us(t, blocks, t.n, device)};
 }
 
 double estimate(const Config& config, const Schedule& s, const Problem& p, const Device& device) {

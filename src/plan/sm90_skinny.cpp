@@ -64,12 +64,14 @@ Schedule schedule(const Config& config, const Problem& p, const Device& device) 
       is_flexible ? static_cast<int>(round_up(even_share, kSwizzleRows * t.cluster_m * g.halves)) : t.n;
   const std::int64_t depth = split_depth(config, step_depth(t, p), p);
   const auto stages = static_cast<int>(lesser<std::int64_t>(g.most_stages(box), depth / step_depth(t, p)));
-  return {.blocks = strips_of_c * ceil_div(p.n, box * t.cluster_n) * g.cluster_size(),
+  const std::int64_t blocks = strips_of_c * ceil_div(p.n, box * t.cluster_n) * g.cluster_size();
+  return {.blocks = blocks,
           .threads = g.threads(),
           .shared_bytes = g.data_bytes(box, stages) + kBarrierBytes,
           .box_n = box,
           .stages = stages,
-          .split_depth = depth};
+          .split_depth = depth,
+          .step_us = memory_step_us(t, blocks, box, device)};
 }
 
 double estimate(const Config& config, const Schedule& s, const Problem& p, const Device& device) {

@@ -13,6 +13,11 @@ constexpr std::int64_t kLargestStreamingM = 512;
 /// What an SM streams while the next kernel is being launched.
 constexpr int kReleaseLeadBytes = 48 << 10;
 
+/// What an SM asks for at once, and how far it then runs ahead of the memory, before the previous kernel
+/// ends.
+constexpr int kBurstBytes = 48 << 10;
+constexpr double kEarlyPace = 1.2;
+
 /// Boxes of `box_rows` by `box_cols` elements, each row swizzled within its own length. FP32 is rounded to
 /// TF32.
 void encode(sm90::TensorMap& map, const ConstView& matrix, int box_rows, int box_cols) {
@@ -66,14 +71,22 @@ void encode_pieces(sm90::Params& params, const Plan& plan) {
 }
 
 sm90::Overlap overlap_for(const Plan& plan, const KernelInputs& inputs) {
+  using sm90::Early;
   using sm90::Release;
   const Pdl pdl = inputs.pdl == Pdl::automatic ? Pdl::on : inputs.pdl;
+  const Schedule& schedule = plan.schedule;
+  const Tiling& t = plan.config.tiling;
+  const auto lines = schedule.box_n + static_cast<int>(lesser<std::int64_t>(t.m, plan.kernel_problem.m));
   return {.wait_first = pdl != Pdl::no_wait,
-          .early_b = inputs.constant_b && pdl != Pdl::off && pdl != Pdl::no_wait,
+          .early_b = pdl == Pdl::off || pdl == Pdl::no_wait ? Early::nowhere
+                     : inputs.constant_b                    ? Early::into_ring
+                                                            : Early::into_l2,
           .release = pdl == Pdl::on             ? Release::near_end
                      : pdl == Pdl::at_beginning ? Release::after_wait
                                                 : Release::on_exit,
-          .release_lead = 1 + kReleaseLeadBytes / (plan.schedule.box_n * plan.config.tiling.k)};
+          .release_lead = 1 + kReleaseLeadBytes / (schedule.box_n * t.k),
+          .burst_steps = ceil_div(kBurstBytes, lines * t.k * t.blocks_per_sm),
+          .step_ns = static_cast<int>(schedule.step_us * 1e3 / kEarlyPace)};
 }
 
 }  // namespace

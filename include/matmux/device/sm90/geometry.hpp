@@ -14,7 +14,7 @@ constexpr int kChunkLines = 64;   ///< a transposed operand is loaded in boxes o
 constexpr int kMaxStages = 30;
 constexpr int kMaxConsumers = 4;
 constexpr int kScaleWarps = 3;
-constexpr int kBarrierBytes = (2 * kMaxStages + kMaxConsumers) * 8;
+constexpr int kBarrierBytes = (2 * kMaxStages + kMaxConsumers + 2) * 8;
 constexpr int kSharedPerSm = 228 * 1024;
 constexpr int kSharedReservedPerBlock = 1024;
 

@@ -20,12 +20,17 @@ struct Source {
 /// When a kernel lets the next one in its stream start.
 enum class Release : u8 { on_exit, after_wait, near_end };
 
+/// How far b may come while the previous kernel still runs. Whatever that kernel writes, L2 stays right.
+enum class Early : u8 { nowhere, into_l2, into_ring };
+
 /// A kernel's side of programmatic dependent launch.
 struct Overlap {
   bool wait_first;  ///< otherwise the wait comes last, so that completion still implies the predecessor's
-  bool early_b;     ///< b is constant: its loads may start before the wait
+  Early early_b;
   Release release;
   int release_lead;  ///< near_end: the K steps still to be requested at the release, at least 1
+  int burst_steps;   ///< the early K steps that are requested at once
+  int step_ns;       ///< between the later ones
 };
 
 struct Params {

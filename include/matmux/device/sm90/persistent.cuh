@@ -72,7 +72,7 @@ class Persistent {
   template <class Hooks>
   static MATMUX_DEVICE void consume(const Params& p, const Hooks& hooks, const Ring<G>& ring, u32 index) {
     Consumer<G> consumer(ring, index);
-    if (p.overlap.wait_first) wait_for_previous_kernel();
+    ring.pass_gate(p.overlap);
     const Epilogue<Known> epilogue(p.epilogue);
     Output<Hooks> output(p, epilogue, hooks, index);
 

@@ -31,21 +31,32 @@ class Slice {
 
   /// Loads from `skip` lines further on in the operand.
   MATMUX_DEVICE void request(u32 tile, int k, int skip, Mbarrier full, u16 sharers, u64 policy) const {
+    for_each_box(k, skip, [&](int line, int inner, int outer) {
+      const u32 to = tile + (offset_ + line) * kBlockBytes;
+      if constexpr (kSharers > 1) {
+        tma_multicast(to, *map_, inner, outer, full, sharers, policy);
+      } else {
+        tma_load(to, *map_, inner, outer, full, policy);
+      }
+    });
+  }
+
+  MATMUX_DEVICE void prefetch(int k, int skip, u64 policy) const {
+    for_each_box(k, skip, [&](int, int inner, int outer) { tma_prefetch(*map_, inner, outer, policy); });
+  }
+
+ private:
+  template <class Visit>
+  MATMUX_DEVICE void for_each_box(int k, int skip, const Visit& visit) const {
     constexpr bool transposed = kLayout == Layout::transposed;
 #pragma unroll
     for (int line = 0; line < (transposed ? kLines / kSharers : 1); line += kChunkLines) {
       if (line >= own_lines_) break;
-      const u32 to = tile + (offset_ + line) * kBlockBytes;
       const int from = first_ + skip + line;
-      if constexpr (kSharers > 1) {
-        tma_multicast(to, *map_, transposed ? from : k, transposed ? k : from, full, sharers, policy);
-      } else {
-        tma_load(to, *map_, transposed ? from : k, transposed ? k : from, full, policy);
-      }
+      visit(line, transposed ? from : k, transposed ? k : from);
     }
   }
 
- private:
   int offset_, first_, own_lines_;
   const TensorMap* map_;
   int arriving_lines_;
@@ -64,15 +75,9 @@ class Producer {
     }
   }
 
-  /// Requests as much of a constant b as the ring holds, and only then waits for the previous kernel.
+  /// Keeps the memory busy with the start of b, and only then waits for the previous kernel.
   MATMUX_DEVICE void start(const Work& work) {
-    if (p_.overlap.early_b) {
-      requested_early_ = lesser(ring_.stages(), work.end - work.begin);
-      const Slices slices = slices_of(work);
-      Ring<G> ahead = ring_;
-#pragma unroll 1
-      for (int i = 0; i < requested_early_; ++i, ahead.advance()) request_b(ahead, slices, work.begin + i);
-    }
+    if (p_.overlap.early_b != Early::nowhere) request_early(work);
     if (p_.overlap.wait_first) wait_for_previous_kernel();
     if (p_.overlap.release == Release::after_wait) release_next_kernel();
   }
@@ -119,6 +124,36 @@ class Producer {
   MATMUX_DEVICE Slices slices_of(const Work& work) const {
     return {{p_.a, work.m, p_.box_m, p_.epilogue.m, Place::n()},
             {p_.b, work.n, p_.box_n / kHalves, p_.epilogue.n, Place::m()}};
+  }
+
+  /// At about the memory's own pace. Asked for all at once, a ring for each SM fills the memory's queues for
+  /// microseconds, and the previous kernel's last stores, which this one is waiting for, stand behind it.
+  MATMUX_DEVICE void request_early(const Work& work) {
+    const Slices slices = slices_of(work);
+    const int steps = lesser(ring_.stages(), work.end - work.begin);
+    const u32 began = nanoseconds();
+    Ring<G> ahead = ring_;
+#pragma unroll 1
+    for (int i = 0; i < steps; ++i, ahead.advance()) {
+      const u32 due = greater(i + 1 - p_.overlap.burst_steps, 0) * p_.overlap.step_ns;
+      do {
+        if (ring_.gate().test(0)) return;
+      } while (nanoseconds() - began < due);
+      if (p_.overlap.early_b == Early::into_ring) {
+        request_b(ahead, slices, work.begin + i);
+        ++requested_early_;
+      } else {
+        prefetch_b(slices, work.begin + i);
+      }
+    }
+  }
+
+  MATMUX_DEVICE void prefetch_b(const Slices& slices, int step) const {
+#pragma unroll
+    for (int i = 0; i < G.k_blocks * kHalves; ++i) {
+      slices.b.prefetch((step * G.k_blocks + i % G.k_blocks) * kBlockDepth, i / G.k_blocks * p_.epilogue.n,
+                        l2_policy(p_.streams_b));
+    }
   }
 
   /// b always goes first, so it announces the bytes of the whole stage.

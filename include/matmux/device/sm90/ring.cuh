@@ -2,6 +2,7 @@
 #pragma once
 
 #include "matmux/device/sm90/block.cuh"
+#include "matmux/device/sm90/params.hpp"
 
 namespace matmux::sm90 {
 
@@ -26,6 +27,7 @@ class Ring {
         // A multicast writes into every block of the group, so a stage is free once all their warps let go.
         stage.empty().init(kConsumerWarps * (G.loop.block_scaled ? 32 + kPeers - 1 : kPeers));
       }
+      if (warp == kConsumerWarps - 1) gate().init(1);
       publish_mbarrier_init();
     }
     __syncthreads();
@@ -44,6 +46,16 @@ class Ring {
   }
   MATMUX_DEVICE Mbarrier full() const { return {barriers_ + slot_ * 16}; }
   MATMUX_DEVICE Mbarrier empty() const { return {full().address + 8}; }
+
+  /// Opens when the previous kernel has completed. The producer can look at it, and not be held by it.
+  MATMUX_DEVICE Mbarrier gate() const { return {barriers_ + kBarrierBytes - 8}; }
+
+  /// Called by every consumer thread, before it touches global memory.
+  MATMUX_DEVICE void pass_gate(const Overlap& overlap) const {
+    if (overlap.wait_first) wait_for_previous_kernel();
+    if (threadIdx.x == 0) gate().arrive();
+    __syncwarp();
+  }
 
   MATMUX_DEVICE bool is_full() const { return full().test(lap_); }
   MATMUX_DEVICE void wait_until_full() const { full().wait(lap_); }

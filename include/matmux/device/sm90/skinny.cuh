@@ -71,7 +71,7 @@ class Skinny {
                                     const Work& work, u32 index) {
     Consumer<G> consumer(ring, index);
     simt::Patch patch(p.epilogue, work.m, work.n, T.m, p.box_n / G.halves, p.box_n / 2);
-    if (p.overlap.wait_first) wait_for_previous_kernel();
+    ring.pass_gate(p.overlap);
     const Epilogue<Known> epilogue(p.epilogue);
     const simt::RowWriter<T.m, T.n / G.halves, kConsumerThreads, T.split_k, Epilogue<Known>, Hooks> writer(
         epilogue, hooks, threadIdx.x, Place::split());

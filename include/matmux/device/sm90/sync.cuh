@@ -24,6 +24,13 @@ MATMUX_DEVICE bool elect_one() {
   return elected != 0;
 }
 
+/// It wraps around.
+MATMUX_DEVICE u32 nanoseconds() {
+  u32 now;
+  asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(now));
+  return now;
+}
+
 /// The same place in the shared memory of the cluster's block `rank`.
 MATMUX_DEVICE u32 peer_address(u32 address, u32 rank) {
   u32 mapped;

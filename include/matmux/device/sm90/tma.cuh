@@ -38,6 +38,13 @@ MATMUX_DEVICE void tma_multicast(u32 to, const TensorMap& map, int inner, int ou
       : "memory");
 }
 
+/// Brings a box as far as L2.
+MATMUX_DEVICE void tma_prefetch(const TensorMap& map, int inner, int outer, u64 policy) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global.L2::cache_hint [%0, {%1, %2}], %3;" ::"l"(&map),
+               "r"(inner), "r"(outer), "l"(policy)
+               : "memory");
+}
+
 /// Each thread that wrote a box with ordinary stores calls this before the barrier that precedes tma_store.
 MATMUX_DEVICE void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

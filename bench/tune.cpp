@@ -17,26 +17,18 @@ void time_and_rank(const Workload& workload, std::span<Measurement> measurements
                    double seconds) {
   std::vector<Contender> contenders;
   for (const Measurement& measurement : measurements) {
-    const Config& config = measurement.candidate.config;
-    for (const Options& options :
-         {Options{.pdl = Pdl::off, .config = config}, Options{.constant_b = true, .config = config}}) {
-      contenders.push_back(workload.record(our_product(workload.context(), options), Side::ours));
-    }
+    const Options options{.constant_b = true, .config = measurement.candidate.config};
+    contenders.push_back(workload.record(our_product(workload.context(), options), Side::ours));
   }
   const std::vector<double> times = race(contenders, rounds, seconds);
-  for (std::size_t i = 0; i < measurements.size(); ++i) {
-    measurements[i].plain_us = times[2 * i];
-    measurements[i].overlapped_us = times[2 * i + 1];
-  }
-  std::stable_sort(measurements.begin(), measurements.end(),
-                   [](const Measurement& x, const Measurement& y) { return x.score_us() < y.score_us(); });
+  for (std::size_t i = 0; i < measurements.size(); ++i) measurements[i].us = times[i];
+  std::ranges::stable_sort(measurements, {}, &Measurement::us);
 
   // The cost model breaks ties. At the power limit those are wide: contenders that take turns share one
   // clock, so the times hide which of them would keep it higher, and the model counts that.
   const double tie_us =
-      measurements.front().score_us() * (workload.problem().m >= kFewestRowsAtPowerLimit ? 1.03 : 1.005);
-  const auto slower =
-      std::ranges::find_if(measurements, [&](const Measurement& m) { return m.score_us() > tie_us; });
+      measurements.front().us * (workload.problem().m >= kFewestRowsAtPowerLimit ? 1.015 : 1.005);
+  const auto slower = std::ranges::find_if(measurements, [&](const Measurement& m) { return m.us > tie_us; });
   std::ranges::stable_sort(measurements.begin(), slower, {},
                            [](const Measurement& m) { return m.candidate.estimated_us; });
 }
@@ -53,7 +45,7 @@ TuningRow row_for(const Problem& p, std::int64_t previous_m, const Measurement& 
           .m_min = std::max(previous_m, p.m <= 8 ? 0 : p.m / 2) + 1,
           .m_max = p.m >= 8192 ? kMaxExtent : p.m,
           .config = name_of(winner.candidate.config),
-          .microseconds = winner.score_us()};
+          .microseconds = winner.us};
 }
 
 /// Checks and times the cost model's best `shortlist` candidates.
@@ -89,8 +81,8 @@ Search search(const Workload& workload, std::size_t shortlist) {
       own - all.begin() >= std::ssize(finalists))
     std::swap(*own, finalists.back());
   time_and_rank(workload, finalists, 5, 0.02);
-  found.regret = std::ranges::min(finalists, {}, estimate).score_us() /
-                 std::ranges::min(finalists, {}, &Measurement::score_us).score_us();
+  found.regret =
+      std::ranges::min(finalists, {}, estimate).us / std::ranges::min(finalists, {}, &Measurement::us).us;
   return found;
 }
 

@@ -10,11 +10,7 @@ namespace matmux::bench {
 
 struct Measurement {
   Candidate candidate;
-  double plain_us = 0;       ///< with PDL off
-  double overlapped_us = 0;  ///< with the default PDL and constant_b
-
-  /// A plan must not depend on how launches overlap, so one config has to be good at both.
-  [[nodiscard]] double score_us() const { return (plain_us + overlapped_us) / 2; }
+  double us = 0;  ///< with constant_b, as a layer calls it
 };
 
 struct Search {

@@ -14,7 +14,7 @@ int tune(const Sweep& sweep, const TuneArguments& arguments, const Choice& choic
   if (arguments.table.empty()) fail(ErrorKind::argument, "the table's path is empty");
   const Context context(where);
   const std::vector<Problem> problems = problems_of(sweep, bench::kTuningM, choice, context.device());
-  std::string log = "m,n,k,config,estimated_us,plain_us,overlapped_us\n";
+  std::string log = "m,n,k,config,estimated_us,us\n";
   int status = 0;
   std::map<std::string_view, std::vector<double>> regrets;
   const auto report = [&](std::size_t index, const bench::Search& found, const TuningRow& row) {
@@ -29,8 +29,8 @@ int tune(const Sweep& sweep, const TuneArguments& arguments, const Choice& choic
     std::fflush(stdout);
     if (arguments.log.empty()) return;
     for (const bench::Measurement& m : found.measurements) {
-      log += fmt::format("{},{},{},{},{:.3f},{:.3f},{:.3f}\n", p.m, p.n, p.k, name_of(m.candidate.config),
-                         m.candidate.estimated_us, m.plain_us, m.overlapped_us);
+      log += fmt::format("{},{},{},{},{:.3f},{:.3f}\n", p.m, p.n, p.k, name_of(m.candidate.config),
+                         m.candidate.estimated_us, m.us);
     }
     write_atomically(arguments.log, {log}, Keep::as_document);
   };

@@ -16,8 +16,8 @@ std::string text_of(const Operand& operand) {
 }
 
 std::string text_of(const Tiling& t) {
-  return fmt::format("Tiling{{{}, {}, {}, {}, {}, {}, {}, {}, {}}}", t.m, t.n, t.k, t.swap, t.stages,
-                     t.cluster_m, t.cluster_n, t.split_k, t.blocks_per_sm);
+  return fmt::format("Tiling{{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}}}", t.m, t.n, t.k, t.swap, t.stages,
+                     t.cluster_m, t.cluster_n, t.split_k, t.blocks_per_sm, t.turns);
 }
 
 std::string text_of(const Mainloop& l) {

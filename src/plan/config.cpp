@@ -26,6 +26,7 @@ bool read_numbers(std::string_view word, std::string_view prefix, std::initializ
 bool read_option(std::string_view word, Config& config) {
   Tiling& tiling = config.tiling;
   if (word == "swap") return tiling.swap = true;
+  if (word == "turns") return tiling.turns = true;
   if (word == "repack") return config.repack = true;
   return read_numbers(word, "stages", {&tiling.stages}) ||
          read_numbers(word, "cluster", {&tiling.cluster_m, &tiling.cluster_n}) ||
@@ -42,6 +43,7 @@ std::string name_of(const Config& config) {
   const Tiling& t = config.tiling;
   std::string name = fmt::format("{}-{}x{}x{}", name_of(config.family), t.m, t.n, t.k);
   if (t.swap) name += "-swap";
+  if (t.turns) name += "-turns";
   if (t.stages != 0) name += fmt::format("-stages{}", t.stages);
   if (t.cluster_m != 1 || t.cluster_n != 1) name += fmt::format("-cluster{}x{}", t.cluster_m, t.cluster_n);
   if (t.split_k != 1) name += fmt::format("-split{}", t.split_k);
@@ -67,7 +69,8 @@ Config parse_config(std::string_view name) {
   for (const std::string_view word : std::span(words).subspan(2)) {
     if (!read_option(word, config)) {
       fail(ErrorKind::argument,
-           "config '{}': '{}' is none of swap, stagesN, clusterMxN, splitN, blocksN, planesN and repack",
+           "config '{}': '{}' is none of swap, turns, stagesN, clusterMxN, splitN, blocksN, planesN and "
+           "repack",
            name, word);
     }
   }

@@ -144,10 +144,11 @@ double estimate_us(const Config& config, const Schedule& schedule, double tail_u
   const double reading_clocks = p.block_scaled ? g.k_blocks * (25 + 2.7 * column_scales) : 0;
   const double forming_clocks =
       !p.block_scaled ? 0 : g.k_blocks * (t.swap ? 4.0 * column_scales : 7 + 9.3 * column_scales);
-  const double tensor_us = g.consumers * g.slabs * (slab_clocks + reading_clocks) / kTensorClocksPerUs;
+  const double tensor_us = g.rows / double{kSlabRows} * (slab_clocks + reading_clocks) / kTensorClocksPerUs;
   const double consumer_us =
-      g.slabs * (slab_clocks + forming_clocks + kWaitClocks + (g.promotes ? kPromotionClocks : 0)) /
-      kTensorClocksPerUs / sharers;
+      t.turns ? 0
+              : g.slabs * (slab_clocks + forming_clocks + kWaitClocks + (g.promotes ? kPromotionClocks : 0)) /
+                    kTensorClocksPerUs / sharers;
   const double round_trip_us = kRoundTripUs + (g.multicast_size() > 1 ? kPeerRoundTripUs : 0);
   const double refill_us = steps > schedule.stages ? round_trip_us / schedule.stages / sharers : 0;
   const double step_us = soft_max({tensor_us, consumer_us, stage_bytes / kSmBytesPerUs, refill_us}, 5.3) *
@@ -156,8 +157,8 @@ double estimate_us(const Config& config, const Schedule& schedule, double tail_u
   const double l2_bytes = double(cluster_tiles * steps) * g.cluster_size() *
                           (a_rows / t.cluster_n + double(schedule.box_n) / t.cluster_m) * t.k;
   const double last_tail_us = tail_us / sharers;
-  const double chip_us =
-      double(waves) * (double(steps) * step_us + last_tail_us) - last_tail_us + l2_bytes / kL2BytesPerUs;
+  const double chip_us = double(waves * steps) * step_us +
+                         double(waves - 1) * last_tail_us * (t.turns ? 0.1 : 1) + l2_bytes / kL2BytesPerUs;
   const double memory_bytes =
       double(p.m + p.n) * double(p.k) * size_of(p.a.type) + double(p.m * p.c_cols() * size_of(p.steps.out));
   const double idle_per_busy =

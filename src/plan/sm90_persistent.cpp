@@ -5,10 +5,11 @@ namespace {
 
 using namespace sm90;
 
-/// The deepest useful pipeline that leaves room to stage half of a tile's output.
+/// The deepest useful pipeline that leaves room to stage half of a tile's output. Warpgroups that take turns
+/// have the time to stage it in small pieces.
 int stages_for(const Tiling& t) {
   const Geometry g(t, {});
-  return lesser((g.data_budget() - t.m * t.n) / g.stage_bytes(g.rows), 10);
+  return lesser((g.data_budget() - (t.turns ? 0 : t.m * t.n)) / g.stage_bytes(g.rows), 10);
 }
 
 std::vector<Tiling> make_catalogue() {
@@ -20,7 +21,7 @@ std::vector<Tiling> make_catalogue() {
   }
   // Small tiles need two K blocks a stage to hide their promotion.
   for (const int n : {32, 48, 64, 80, 128}) add({.m = 64, .n = n, .k = 256});
-  for (const int n : {48, 64, 80, 96}) add({.m = 128, .n = n, .k = 256});
+  for (const int n : {48, 64, 80, 96, 128}) add({.m = 128, .n = n, .k = 256});
   for (const int m : {80, 96}) add({.m = m, .n = 128, .k = 256, .swap = true});
   add({.m = 80, .n = 64, .k = 256, .swap = true});
   // Swapped, the tile's height can follow an awkward M.
@@ -32,7 +33,7 @@ std::vector<Tiling> make_catalogue() {
   for (const int m : {104, 112, 128}) add({.m = m, .n = 256, .k = 128, .swap = true, .cluster_m = 2});
   for (const int n : {96, 112, 128}) add({.m = 256, .n = n, .k = 128, .cluster_n = 2});
   add({.m = 192, .n = 128, .k = 128, .cluster_n = 2});
-  add({.m = 128, .n = 64, .k = 256, .cluster_m = 2});
+  for (const int n : {64, 128}) add({.m = 128, .n = n, .k = 256, .cluster_m = 2});
   add({.m = 128, .n = 128, .k = 128, .cluster_n = 2});
   add({.m = 200, .n = 128, .k = 128, .swap = true, .cluster_m = 2});
   for (const int n : {96, 128}) add({.m = 192, .n = n, .k = 128});
@@ -44,12 +45,21 @@ std::vector<Tiling> make_catalogue() {
   add({.m = 256, .n = 128, .k = 128, .swap = true, .cluster_n = 2});
   for (const int n : {144, 160, 176, 192}) add({.m = 256, .n = n, .k = 128, .cluster_n = 2});
   for (const int n : {160, 192}) add({.m = 192, .n = n, .k = 128, .cluster_m = 2});
+  for (const int n : {128, 160, 176, 192}) add({.m = 128, .n = n, .k = 128, .cluster_m = 2, .turns = true});
+  add({.m = 160, .n = 128, .k = 128, .swap = true, .cluster_n = 2, .turns = true});
+  // A stage less leaves room for the whole output, which pays where a block has many tiles.
+  tilings.insert(tilings.end(), {{.m = 256, .n = 128, .k = 128, .stages = 3, .cluster_n = 2},
+                                 {.m = 128, .n = 256, .k = 128, .stages = 3, .cluster_m = 2},
+                                 {.m = 128, .n = 256, .k = 128, .swap = true, .stages = 3, .cluster_m = 2},
+                                 {.m = 128, .n = 192, .k = 128, .stages = 4, .cluster_m = 2}});
   return tilings;
 }
 
 std::string_view refusal(const Tiling& t, const Problem& p) {
   if (const std::string_view why = common_refusal(t, p); !why.empty()) return why;
   if (t.split_k != 1 || t.blocks_per_sm != 1) return "the family takes neither split nor blocks";
+  if (t.turns && Geometry(t, p.mainloop()).promotes)
+    return "a warpgroup that promotes needs another to fill its pauses";
   if (t.swap && p.is_gated()) return "swapped, a gate and its up would be in different warps";
   if (p.hooks.has_sink && store_for(p) == Store::staged && !t.swap && t.n % (p.is_gated() ? 32 : 16) != 0) {
     return "a sink takes its neighbours along N from blocks of 16 columns";
@@ -81,11 +91,14 @@ Schedule schedule(const Config& config, const Problem& p, const Device& device) 
 
 double estimate(const Config& config, const Schedule& s, const Problem& p, const Device& device) {
   const double sums = tile_kilo_elements(config.tiling, s, p);
-  const double store_us =
-      s.store == Store::rows
-          ? 0.7 + (p.steps.in_fours ? 0.14 : 0.25) * sums
-          : 0.43 + 0.057 * sums + 0.074 * PersistentGeometry(config.tiling, p.mainloop(), s.store).pieces();
-  return estimate_us(config, s, store_us, p, device);
+  const PersistentGeometry g(config.tiling, p.mainloop(), s.store);
+  if (s.store == Store::rows)
+    return estimate_us(config, s, 0.7 + (p.steps.in_fours ? 0.14 : 0.25) * sums, p, device);
+  const double waiting_bytes = double(g.pieces() - g.buffered_pieces()) * g.piece_bytes() * g.consumers;
+  return estimate_us(
+      config, s,
+      0.43 + 0.045 * sums + 0.074 * g.pieces() + waiting_bytes / 80e3 / (config.tiling.turns ? 2 : 1), p,
+      device);
 }
 
 }  // namespace

@@ -42,6 +42,7 @@ std::vector<Tiling> make_catalogue() {
 std::string_view refusal(const Tiling& t, const Problem& p) {
   if (const std::string_view why = common_refusal(t, p); !why.empty()) return why;
   if (t.stages != 0) return "the family sizes its own pipeline, and takes no stages";
+  if (t.turns) return "a block has one tile, so its warpgroups cannot take turns";
   const SkinnyGeometry g(t, p.mainloop());
   if (g.data_bytes(t.n, 2) > g.data_budget()) return "two stages do not fit in shared memory";
   if (double(ceil_div(p.m, t.m) + t.cluster_m) * double(ceil_div(p.n, t.n) + t.cluster_n) * t.split_k >
@@ -71,7 +72,7 @@ Schedule schedule(const Config& config, const Problem& p, const Device& device) 
           .box_n = box,
           .stages = stages,
           .split_depth = depth,
-          .step_us = memory_step_us(t, blocks, box, device)};
+          .step_us = memory_step_us(t, blocks / ceil_div(p.m, t.m), box, device)};
 }
 
 double estimate(const Config& config, const Schedule& s, const Problem& p, const Device& device) {

@@ -13,10 +13,12 @@ constexpr std::int64_t kLargestStreamingM = 512;
 /// What an SM streams while the next kernel is being launched.
 constexpr int kReleaseLeadBytes = 48 << 10;
 
-/// What an SM asks for at once, and how far it then runs ahead of the memory, before the previous kernel
-/// ends.
-constexpr int kBurstBytes = 48 << 10;
-constexpr double kEarlyPace = 1.2;
+/// Early requests of b go out somewhat faster than the memory serves them, and about its latency ahead. The
+/// lead is shorter where the loads that follow the wait have much to bring.
+constexpr double kEarlyPace = 1.3;
+constexpr int kLongLeadNs = 1200;
+constexpr int kShortLeadNs = 700;
+constexpr std::int64_t kLargestDecodingM = 64;
 
 /// Boxes of `box_rows` by `box_cols` elements, each row swizzled within its own length. FP32 is rounded to
 /// TF32.
@@ -75,8 +77,7 @@ sm90::Overlap overlap_for(const Plan& plan, const KernelInputs& inputs) {
   using sm90::Release;
   const Pdl pdl = inputs.pdl == Pdl::automatic ? Pdl::on : inputs.pdl;
   const Schedule& schedule = plan.schedule;
-  const Tiling& t = plan.config.tiling;
-  const auto lines = schedule.box_n + static_cast<int>(lesser<std::int64_t>(t.m, plan.kernel_problem.m));
+  const bool has_little_left = inputs.constant_b && plan.kernel_problem.m <= kLargestDecodingM;
   return {.wait_first = pdl != Pdl::no_wait,
           .early_b = pdl == Pdl::off || pdl == Pdl::no_wait ? Early::nowhere
                      : inputs.constant_b                    ? Early::into_ring
@@ -84,9 +85,9 @@ sm90::Overlap overlap_for(const Plan& plan, const KernelInputs& inputs) {
           .release = pdl == Pdl::on             ? Release::near_end
                      : pdl == Pdl::at_beginning ? Release::after_wait
                                                 : Release::on_exit,
-          .release_lead = 1 + kReleaseLeadBytes / (schedule.box_n * t.k),
-          .burst_steps = ceil_div(kBurstBytes, lines * t.k * t.blocks_per_sm),
-          .step_ns = static_cast<int>(schedule.step_us * 1e3 / kEarlyPace)};
+          .release_lead = 1 + kReleaseLeadBytes / (schedule.box_n * plan.config.tiling.k),
+          .step_ns = static_cast<int>(schedule.step_us * 1e3 / kEarlyPace),
+          .lead_ns = has_little_left ? kLongLeadNs : kShortLeadNs};
 }
 
 }  // namespace

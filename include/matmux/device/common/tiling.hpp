@@ -13,6 +13,7 @@ struct Tiling {
   int cluster_n = 1;
   int split_k = 1;
   int blocks_per_sm = 1;  ///< 2 leaves room for the next launch to start beside this one
+  bool turns = false;     ///< two warpgroups have a tile each, and one multiplies while the other stores
 
   constexpr bool operator==(const Tiling&) const = default;
 };

@@ -39,9 +39,26 @@ class Consumer {
       if constexpr (G.promotes) {
         add_promoting(sums);
       } else {
-        add_in_place(sums);
+        complete(sums, issue_stage(sums));
       }
     }
+  }
+
+  /// With no other warpgroup to fill its pauses, it issues each step before the last one ends. It calls
+  /// `hand_over` as the final step begins.
+  template <class HandOver>
+  MATMUX_DEVICE void multiply_alone(Sums& sums, int steps, const HandOver& hand_over) {
+    Ring<G> running = ring_;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      if (!is_full_) ring_.wait_until_full();
+      const Ring<G> issued = issue_stage(sums);
+      wgmma_wait<1>();
+      if (step > 0) running.let_go();
+      running = issued;
+    }
+    hand_over();
+    complete(sums, running);
   }
 
  private:
@@ -54,13 +71,17 @@ class Consumer {
     Factors<G> factors;
   };
 
-  MATMUX_DEVICE void add_in_place(Sums& sums) {
+  MATMUX_DEVICE Ring<G> issue_stage(Sums& sums) {
     const Ring<G> stage = ring_;
     wgmma_begin();
 #pragma unroll
     for (int i = 0; i < G.k_blocks * G.slabs; ++i) issue(sums[i % G.slabs], i % G.slabs, i / G.slabs, true);
     wgmma_commit();
     look_ahead();
+    return stage;
+  }
+
+  static MATMUX_DEVICE void complete(Sums& sums, const Ring<G>& stage) {
 #pragma unroll
     for (auto& slab : sums) wgmma_wait<0>(slab);
     stage.let_go();

@@ -36,8 +36,10 @@ struct Geometry {
         rows(t.swap ? t.n : t.m),
         cols(t.swap ? t.m : t.n),
         k_blocks(t.k / kBlockBytes),
-        slabs(rows == 4 * kSlabRows && cols > 64 ? 2 : 1),
-        consumers(rows / kSlabRows / slabs),
+        slabs(t.turns                              ? rows / kSlabRows
+              : rows == 4 * kSlabRows && cols > 64 ? 2
+                                                   : 1),
+        consumers(t.turns ? 2 : rows / kSlabRows / slabs),
         halves(l.gated ? 2 : 1),
         promotes(l.block_scaled || (is_fp8(l.a.type) && !l.fast_accum)) {}
 
@@ -155,10 +157,10 @@ struct PersistentGeometry : Geometry {
   /// A staged store may take two rounds, but a residual must arrive whole.
   [[nodiscard]] MATMUX_FN constexpr int store_bytes_needed() const {
     if (store == Store::rows) return 4 * consumers * patch_bytes();
-    const int whole = rows * out_cols() * out_size();
-    return store == Store::staged_residual
-               ? whole + table_bytes()
-               : greater(whole / 2, rows * greater(8 * out_size(), 16) + table_bytes());
+    const int whole = consumers * slabs * out_cols() * out_col_bytes();
+    if (store == Store::staged_residual) return whole + table_bytes();
+    if (tiling.turns) return consumers * kSlabRows * kBlockBytes + table_bytes();
+    return greater(whole / 2, rows * greater(8 * out_size(), 16) + table_bytes());
   }
 
   [[nodiscard]] MATMUX_FN constexpr int data_bytes() const {

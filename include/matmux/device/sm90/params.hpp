@@ -29,8 +29,8 @@ struct Overlap {
   Early early_b;
   Release release;
   int release_lead;  ///< near_end: the K steps still to be requested at the release, at least 1
-  int burst_steps;   ///< the early K steps that are requested at once
-  int step_ns;       ///< between the later ones
+  int step_ns;       ///< between early requests of K steps
+  int lead_ns;       ///< by which those run ahead, so that the first few go out at once
 };
 
 struct Params {

@@ -40,6 +40,7 @@ class Persistent {
 
  private:
   static constexpr int kFetchLeadSteps = 12;
+  static constexpr int kMostStepsBetweenSends = 8;
 
   /// A cluster at an edge may hold tiles wholly outside c. Their blocks still load for their peers.
   static MATMUX_DEVICE Work work_at(const Params& p, u32 position) {
@@ -71,10 +72,25 @@ class Persistent {
 
   template <class Hooks>
   static MATMUX_DEVICE void consume(const Params& p, const Hooks& hooks, const Ring<G>& ring, u32 index) {
-    Consumer<G> consumer(ring, index);
     ring.pass_gate(p.overlap);
     const Epilogue<Known> epilogue(p.epilogue);
     Output<Hooks> output(p, epilogue, hooks, index);
+    if constexpr (T.turns) {
+      take_turns(p, ring, output, index);
+    } else {
+      share_tiles(p, ring, output, index);
+    }
+    output.finish();
+  }
+
+  template <class AnyOutput>
+  static MATMUX_DEVICE void share_tiles(const Params& p, const Ring<G>& ring, AnyOutput& output, u32 index) {
+    Consumer<G> consumer(ring, index);
+    // The store's own requests go out between runs, since a test for the right step would slow every step.
+    constexpr int early_runs = greater(AnyOutput::kSends, 1);
+    const int last_run = output.fetches() ? lesser(p.k_steps / 2, int{kFetchLeadSteps}) : 0;
+    const int short_run = lesser((p.k_steps - last_run) / (early_runs + 1), int{kMostStepsBetweenSends});
+    const int long_run = p.k_steps - last_run - (early_runs - 1) * short_run;
 
     for (u32 position = Place::index(); position < p.order.size(); position += Place::count()) {
       const Work work = work_at(p, position);
@@ -83,16 +99,36 @@ class Persistent {
       typename Consumer<G>::Sums sums;
       output.begin(corner);
       consumer.start(sums);
-      // The store's own loads go out between two runs, since a test for the right step would slow every step.
-      const int last_run = output.fetches() ? lesser(p.k_steps / 2, int{kFetchLeadSteps}) : 0;
 #pragma unroll 1
-      for (int run = 0; run < (output.fetches() ? 2 : 1); ++run) {
-        if (run == 1) output.fetch(corner);
-        consumer.multiply(sums, run == 0 ? p.k_steps - last_run : last_run);
+      for (int run = 0; run < early_runs + (output.fetches() ? 1 : 0); ++run) {
+        if (run < AnyOutput::kSends) output.send(run);
+        if (run == early_runs) output.fetch(corner);
+        consumer.multiply(sums, run == early_runs ? last_run : run == early_runs - 1 ? long_run : short_run);
       }
       output.write(sums, corner);
     }
-    output.finish();
+  }
+
+  template <class AnyOutput>
+  static MATMUX_DEVICE void take_turns(const Params& p, Ring<G> ring, AnyOutput& output, u32 index) {
+    constexpr u32 first_barrier = 1 + kMaxConsumers;  // after the stores'
+    ring.skip(index * p.k_steps);
+    for (u32 position = Place::index() + index * Place::count(); position < p.order.size();
+         position += 2 * Place::count(), ring.skip(2 * p.k_steps)) {
+      const Work work = work_at(p, position);
+      const Index corner{work.m, work.n};
+      output.begin(corner);
+      if (output.fetches()) output.fetch(corner);
+      Consumer<G> consumer(ring, 0);
+      typename Consumer<G>::Sums sums;
+      consumer.start(sums);
+      if (position >= Place::count()) named_barrier(first_barrier + index, 2 * kWarpgroup);
+      consumer.multiply_alone(sums, p.k_steps, [&] {
+        if (position + Place::count() < p.order.size())
+          arrive_at_named_barrier(first_barrier + 1 - index, 2 * kWarpgroup);
+      });
+      output.write(sums, corner);
+    }
   }
 };
 

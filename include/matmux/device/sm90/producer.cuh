@@ -135,7 +135,7 @@ class Producer {
     Ring<G> ahead = ring_;
 #pragma unroll 1
     for (int i = 0; i < steps; ++i, ahead.advance()) {
-      const u32 due = greater(i + 1 - p_.overlap.burst_steps, 0) * p_.overlap.step_ns;
+      const u32 due = greater(i * p_.overlap.step_ns - p_.overlap.lead_ns, 0);
       do {
         if (ring_.gate().test(0)) return;
       } while (nanoseconds() - began < due);

@@ -25,7 +25,7 @@ class Ring {
       for (stage.slot_ = warp; stage.slot_ < stages_; stage.slot_ += kConsumerWarps) {
         stage.full().init(G.loop.block_scaled ? 1 + 32 : 1);
         // A multicast writes into every block of the group, so a stage is free once all their warps let go.
-        stage.empty().init(kConsumerWarps * (G.loop.block_scaled ? 32 + kPeers - 1 : kPeers));
+        stage.empty().init(kReadingWarps * (G.loop.block_scaled ? 32 + kPeers - 1 : kPeers));
       }
       if (warp == kConsumerWarps - 1) gate().init(1);
       publish_mbarrier_init();
@@ -84,8 +84,14 @@ class Ring {
     return 1 - int(stages_);
   }
 
+  MATMUX_DEVICE void skip(u32 steps) {
+    lap_ ^= (slot_ + steps) / stages_ % 2;
+    slot_ = (slot_ + steps) % stages_;
+  }
+
  private:
   static constexpr int kConsumerWarps = G.consumers * 4;
+  static constexpr int kReadingWarps = G.tiling.turns ? 4 : kConsumerWarps;
   static constexpr int kPeers = G.multicast_size();
 
   u32 data_, barriers_, row_bytes_, stages_;

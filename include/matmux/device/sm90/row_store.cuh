@@ -12,6 +12,8 @@ class RowStore {
   using Sum = typename Consumer<Geometry{G}>::Sum;
 
  public:
+  static constexpr int kSends = 0;
+
   MATMUX_DEVICE RowStore(const Params& params, const AnyEpilogue& epilogue, const Hooks& hooks,
                          u32 /*consumer*/)
       : p_(params), epilogue_(epilogue), hooks_(hooks) {}
@@ -54,6 +56,7 @@ class RowStore {
     }
   }
 
+  MATMUX_DEVICE void send(int /*index*/) const {}
   MATMUX_DEVICE void finish() const {}
 
  private:

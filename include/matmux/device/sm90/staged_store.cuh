@@ -14,6 +14,11 @@ class StagedStore {
   using Sum = typename Consumer<Geometry{G}>::Sum;
 
  public:
+  /// How many of a tile's pieces wait in the buffer for send(). Written together, they would hold up the next
+  /// tile's loads. A promoting consumer has no time to send them, and one that takes turns has no need.
+  static constexpr int kSends =
+      G.promotes || G.tiling.turns || Hooks::has_sink ? 0 : (G.pieces() - 1) % G.buffered_pieces() + 1;
+
   MATMUX_DEVICE StagedStore(const Params& params, const AnyEpilogue& epilogue, const Hooks& hooks,
                             u32 consumer)
       : p_(params), epilogue_(epilogue), hooks_(hooks), consumer_(consumer) {
@@ -79,9 +84,13 @@ class StagedStore {
     }
   }
 
+  MATMUX_DEVICE void send(int index) const {
+    if (has_unsent_) request_stores(unsent_corner_, kPieces - kSends, index, index + 1);
+  }
+
   MATMUX_DEVICE void finish() const {
-    if (is_leader()) drain_tma_stores();
-    __syncwarp();
+    if (kSends > 0 && has_unsent_) request_stores(unsent_corner_, kPieces - kSends, 0, kSends);
+    drain();
   }
 
  private:
@@ -266,28 +275,40 @@ class StagedStore {
     sync();  // the table may now be refilled
   }
 
-  MATMUX_DEVICE void store(Results& y, Index corner) const {
+  MATMUX_DEVICE void store(Results& y, Index corner) {
 #pragma unroll
     for (int first = 0; first < kPieces; first += kBuffered) {
       const int count = lesser(int{kBuffered}, kPieces - first);
       if constexpr (!kHasResidual) {
-        finish();
+        drain();
         sync();
       }
 #pragma unroll
       for (int i = 0; i < count; ++i) stage(values_of(y, first + i), buffer(i));
       publish_to_tma();
       sync();
-      if (is_leader()) {
-#pragma unroll
-        for (int i = 0; i < count; ++i) {
-          const Index at = piece_corner(corner, first + i);
-          tma_store(p_.c_pieces, at.col, at.row, buffer(i));
-        }
-        commit_tma_stores();
-      }
-      __syncwarp();
+      if (first < kPieces - kSends) request_stores(corner, first, 0, count);
     }
+    unsent_corner_ = corner;
+    has_unsent_ = true;
+  }
+
+  /// Places `begin` to `end` of the buffer, which starts with piece `first`.
+  MATMUX_DEVICE void request_stores(Index corner, int first, int begin, int end) const {
+    if (is_leader()) {
+#pragma unroll
+      for (int i = begin; i < end; ++i) {
+        const Index at = piece_corner(corner, first + i);
+        tma_store(p_.c_pieces, at.col, at.row, buffer(i));
+      }
+      commit_tma_stores();
+    }
+    __syncwarp();
+  }
+
+  MATMUX_DEVICE void drain() const {
+    if (is_leader()) drain_tma_stores();
+    __syncwarp();
   }
 
   /// TMA permutes the 16-byte chunks of each 128 bytes by the number of those, unless rows are longer than
@@ -340,6 +361,8 @@ class StagedStore {
   const Hooks& hooks_;
   u32 consumer_;
   u32 residual_phase_ = 0;
+  bool has_unsent_ = false;
+  Index unsent_corner_;
   Column rows_[2 * G.slabs], cols_[kColsAThread];
 };
 

@@ -87,11 +87,16 @@ struct Instruction {
 MATMUX_DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 MATMUX_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-/// Waits until at most `kPending` committed groups still run. `d` is what the others wrote: naming it stops
-/// the compiler from reading those registers early.
+/// Waits until at most `kPending` committed groups still run.
+template <int kPending>
+MATMUX_DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+/// `d` is what the other groups wrote: naming it stops the compiler from reading those registers early.
 template <int kPending, class Value, int kCount>
 MATMUX_DEVICE void wgmma_wait(Value (&d)[kCount]) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+  wgmma_wait<kPending>();
 #pragma unroll
   for (Value& value : d) {
     if constexpr (kSame<Value, float>) asm volatile("" : "+f"(value)::"memory");

@@ -9,7 +9,8 @@ using namespace sm90;
 /// have the time to stage it in small pieces.
 int stages_for(const Tiling& t) {
   const Geometry g(t, {});
-  return lesser((g.data_budget() - (t.turns ? 0 : t.m * t.n)) / g.stage_bytes(g.rows), 10);
+  return lesser(
+      (g.data_budget() - (t.turns ? 2 * kSlabRows * kBlockBytes : t.m * t.n)) / g.stage_bytes(g.rows), 10);
 }
 
 std::vector<Tiling> make_catalogue() {

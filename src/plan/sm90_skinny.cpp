@@ -72,7 +72,7 @@ Schedule schedule(const Config& config, const Problem& p, const Device& device) 
           .box_n = box,
           .stages = stages,
           .split_depth = depth,
-          .step_us = memory_step_us(t, blocks / ceil_div(p.m, t.m), box, device)};
+          .step_us = memory_step_us(t, blocks, box, device)};
 }
 
 double estimate(const Config& config, const Schedule& s, const Problem& p, const Device& device) {

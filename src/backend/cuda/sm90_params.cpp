@@ -78,6 +78,8 @@ sm90::Overlap overlap_for(const Plan& plan, const KernelInputs& inputs) {
   const Pdl pdl = inputs.pdl == Pdl::automatic ? Pdl::on : inputs.pdl;
   const Schedule& schedule = plan.schedule;
   const bool has_little_left = inputs.constant_b && plan.kernel_problem.m <= kLargestDecodingM;
+  // Tiles above one another ask the memory for the same lines.
+  const auto sharers = double(has_little_left ? ceil_div(plan.kernel_problem.m, plan.config.tiling.m) : 1);
   return {.wait_first = pdl != Pdl::no_wait,
           .early_b = pdl == Pdl::off || pdl == Pdl::no_wait ? Early::nowhere
                      : inputs.constant_b                    ? Early::into_ring
@@ -86,7 +88,7 @@ sm90::Overlap overlap_for(const Plan& plan, const KernelInputs& inputs) {
                      : pdl == Pdl::at_beginning ? Release::after_wait
                                                 : Release::on_exit,
           .release_lead = 1 + kReleaseLeadBytes / (schedule.box_n * plan.config.tiling.k),
-          .step_ns = static_cast<int>(schedule.step_us * 1e3 / kEarlyPace),
+          .step_ns = static_cast<int>(schedule.step_us * 1e3 / sharers / kEarlyPace),
           .lead_ns = has_little_left ? kLongLeadNs : kShortLeadNs};
 }
 

@@ -19,6 +19,10 @@ void check_arguments(const View& q, const View& scale, const ConstView& x, const
   for (const Argument& argument : {input, weight})
     argument.require_type({DType::bf16, DType::f16, DType::f32});
 
+  if (options.static_scale && options.granularity != Granularity::tensor) {
+    fail(ErrorKind::argument,
+         "quantize: a static scale is for the whole tensor, but the granularity is finer");
+  }
   values.require_shape(x.rows, x.cols);
   scales.require_shape(options.granularity == Granularity::tensor ? 1 : x.rows,
                        options.granularity == Granularity::group ? ceil_div(x.cols, kScaleBlock) : 1);
@@ -30,10 +34,6 @@ void check_arguments(const View& q, const View& scale, const ConstView& x, const
   }
   values.require_apart_from(scales);
 
-  if (options.static_scale && options.granularity != Granularity::tensor) {
-    fail(ErrorKind::argument,
-         "quantize: a static scale is for the whole tensor, but the granularity is finer");
-  }
   if (!std::isfinite(options.epsilon) || options.epsilon < 0) {
     fail(ErrorKind::argument, "quantize: epsilon must be finite and not negative, but it is {}",
          options.epsilon);

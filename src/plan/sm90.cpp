@@ -17,19 +17,31 @@ int clusters_on_own_sms(const Geometry& g, const Device& device) {
 }
 
 // The cost model's constants are a least-squares fit to the logs of `matmux tune` on an H200.
-constexpr double kTensorClocksPerUs =
-    1560;                           ///< below the nominal clock: large products run at the power limit
-constexpr double kWaitClocks = 65;  ///< from a stage's last wgmma to the next one's first
-constexpr double kPromotionClocks = 70;
-constexpr double kSmBytesPerUs = 151e3;
-constexpr double kRoundTripUs = 1;         ///< from a stage's release until it is full again
-constexpr double kPeerRoundTripUs = 0.36;  ///< further, where a multicast waits for every block
+constexpr double kTensorClocksPerUs = 1610;  ///< below the nominal clock, for the power limit
+constexpr double kWaitClocks = 81;           ///< from a stage's last wgmma to the next one's first
+constexpr double kPromotionClocks = 59;
+constexpr double kSmBytesPerUs = 137e3;
+constexpr double kRoundTripUs = 1.2;       ///< from a stage's release until it is full again
+constexpr double kPeerRoundTripUs = 0.26;  ///< further, where a multicast waits for every block
 constexpr double kL2BytesPerUs = 180e6;    ///< not a limit, but the clocks that the traffic's power costs
-constexpr double kMemoryEfficiency = 0.927;
-constexpr double kIdleSmPenalty = 0.07;  ///< few SMs cannot keep the memory busy
-constexpr double kLaunchUs = 0.66;
-constexpr double kMulticastUs = 0.29;
-constexpr double kCrowding = 1.8;  ///< where clusters fit only by sharing SMs
+constexpr double kIdleSmPenalty = 0.063;   ///< few SMs cannot keep the memory busy
+constexpr double kLaunchUs = 0.3;
+constexpr double kMulticastUs = 0.23;
+constexpr double kCrowding = 1.8;     ///< where clusters fit only by sharing SMs
+constexpr double kTailInTurns = 0.2;  ///< the share of a store that the other warpgroup does not hide
+
+/// What block scales cost a K block. Reading them takes shared memory's time from wgmma, and promotion must
+/// first form their products.
+struct ScaleClocks {
+  double reading, forming;
+};
+
+ScaleClocks scale_clocks(const Geometry& g) {
+  if (!g.loop.block_scaled) return {};
+  const int scales = g.tiling.swap ? g.cols / 4 : g.cols / g.scale_granule();
+  if (g.reads_scales_late()) return {16 + 1.0 * scales, 3.0 * scales};
+  return {16 + 2.9 * scales, g.tiling.swap ? 2.6 * scales : 2 + 5.1 * scales};
+}
 
 std::string_view shape_refusal(const Tiling& t, DType input) {
   const int rows = t.swap ? t.n : t.m;
@@ -138,38 +150,34 @@ double estimate_us(const Config& config, const Schedule& schedule, double tail_u
   // wgmma is bound by reading its 64 rows from shared memory.
   const auto a_rows = double(t.cluster_n == 1 ? std::min<std::int64_t>(t.m, p.m) : t.m);
   const double stage_bytes = (a_rows + schedule.box_n) * t.k;
-  const double slab_clocks = g.k_blocks * std::max(2.0 * g.cols, 82.0 + g.cols);
-  // Reading block scales takes shared memory's time from wgmma, and promotion must first form their products.
-  const int column_scales = t.swap ? g.cols / 4 : g.cols / g.scale_granule();
-  const double reading_clocks = p.block_scaled ? g.k_blocks * (25 + 2.7 * column_scales) : 0;
-  const double forming_clocks =
-      !p.block_scaled ? 0 : g.k_blocks * (t.swap ? 4.0 * column_scales : 7 + 9.3 * column_scales);
-  const double tensor_us = g.rows / double{kSlabRows} * (slab_clocks + reading_clocks) / kTensorClocksPerUs;
+  const double slab_clocks = g.k_blocks * std::max(2.0 * g.cols, 80.0 + g.cols);
+  const ScaleClocks scales = scale_clocks(g);
+  const double tensor_us =
+      g.rows / double{kSlabRows} * (slab_clocks + g.k_blocks * scales.reading) / kTensorClocksPerUs;
+  const double pause_clocks = kWaitClocks + (g.promotes ? kPromotionClocks + g.k_blocks * scales.forming : 0);
   const double consumer_us =
-      t.turns ? 0
-              : g.slabs * (slab_clocks + forming_clocks + kWaitClocks + (g.promotes ? kPromotionClocks : 0)) /
-                    kTensorClocksPerUs / sharers;
+      t.turns ? 0 : g.slabs * (slab_clocks + pause_clocks) / kTensorClocksPerUs / sharers;
   const double round_trip_us = kRoundTripUs + (g.multicast_size() > 1 ? kPeerRoundTripUs : 0);
   const double refill_us = steps > schedule.stages ? round_trip_us / schedule.stages / sharers : 0;
-  const double step_us = soft_max({tensor_us, consumer_us, stage_bytes / kSmBytesPerUs, refill_us}, 5.3) *
+  const double step_us = soft_max({tensor_us, consumer_us, stage_bytes / kSmBytesPerUs, refill_us}, 6) *
                          (is_crowded ? kCrowding : 1);
 
   const double l2_bytes = double(cluster_tiles * steps) * g.cluster_size() *
                           (a_rows / t.cluster_n + double(schedule.box_n) / t.cluster_m) * t.k;
   const double last_tail_us = tail_us / sharers;
   const double chip_us = double(waves * steps) * step_us +
-                         double(waves - 1) * last_tail_us * (t.turns ? 0.1 : 1) + l2_bytes / kL2BytesPerUs;
+                         double(waves - 1) * last_tail_us * (t.turns ? kTailInTurns : 1) +
+                         l2_bytes / kL2BytesPerUs;
   const double memory_bytes =
       double(p.m + p.n) * double(p.k) * size_of(p.a.type) + double(p.m * p.c_cols() * size_of(p.steps.out));
   const double idle_per_busy =
       std::max(double(device.units * waves) / double(cluster_tiles * g.cluster_size()) - 1, 0.0);
-  const double memory_us =
-      memory_bytes * (1 / kMemoryEfficiency + kIdleSmPenalty * idle_per_busy) / memory_bytes_per_us(device);
+  const double memory_us = memory_bytes * (1 + kIdleSmPenalty * idle_per_busy) / memory_bytes_per_us(device);
 
   const double start_us = kLaunchUs + (g.multicast_size() > 1 ? kMulticastUs : 0);
   // Clusters that share their SMs reach their sums together, and then have nothing to hide them behind.
   const double end_us = t.split_k > 1 ? tail_us : last_tail_us;
-  return start_us + soft_max({chip_us, memory_us}, 3.1) + end_us;
+  return start_us + soft_max({chip_us, memory_us}, 2.7) + end_us;
 }
 
 }  // namespace matmux::sm90

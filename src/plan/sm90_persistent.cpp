@@ -95,11 +95,10 @@ double estimate(const Config& config, const Schedule& s, const Problem& p, const
   const PersistentGeometry g(config.tiling, p.mainloop(), s.store);
   if (s.store == Store::rows)
     return estimate_us(config, s, 0.7 + (p.steps.in_fours ? 0.14 : 0.25) * sums, p, device);
-  const double waiting_bytes = double(g.pieces() - g.buffered_pieces()) * g.piece_bytes() * g.consumers;
-  return estimate_us(
-      config, s,
-      0.43 + 0.045 * sums + 0.074 * g.pieces() + waiting_bytes / 80e3 / (config.tiling.turns ? 2 : 1), p,
-      device);
+  // Pieces that the buffer cannot hold wait for the earlier ones to leave.
+  const double waiting_bytes =
+      double(g.pieces() - g.buffered_pieces()) * g.piece_bytes() * (g.tiling.turns ? 1 : g.consumers);
+  return estimate_us(config, s, 0.5 + 0.038 * sums + 0.059 * g.pieces() + waiting_bytes / 87e3, p, device);
 }
 
 }  // namespace

@@ -77,9 +77,13 @@ Schedule schedule(const Config& config, const Problem& p, const Device& device) 
 
 double estimate(const Config& config, const Schedule& s, const Problem& p, const Device& device) {
   const double sums = tile_kilo_elements(config.tiling, s, p);
-  const double store_us = 0.77 + (p.steps.in_fours ? 0.1 : 0.2) * sums;
-  const double reduce_us = config.tiling.split_k > 1 ? 0.67 + 0.11 * sums : 0;
-  return estimate_us(config, s, store_us + reduce_us, p, device);
+  const double store_us = 1 + (p.steps.in_fours ? 0.075 : 0.18) * sums;
+  const double reduce_us = config.tiling.split_k > 1 ? 0.37 + 0.11 * sums : 0;
+  // Over half of that is hidden where the next launch can start beside this one.
+  const bool leaves_room = s.blocks <= device.units &&
+                           Geometry(config.tiling, p.mainloop()).cluster_size() <= 4 &&
+                           s.shared_bytes + kSharedReservedPerBlock <= kSharedPerSm / 2;
+  return estimate_us(config, s, (store_us + reduce_us) * (leaves_room ? 0.45 : 1), p, device);
 }
 
 }  // namespace

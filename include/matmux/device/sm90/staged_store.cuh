@@ -202,10 +202,11 @@ class StagedStore {
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
       float* values = values_of(y, piece);
+      const u32 first = kHasResidual ? first_block() : 0;
 #pragma unroll
       for (int col = 0; col < kPieceCols; col += 8, values += 4) {
         u32 pairs[2] = {};
-        if constexpr (kHasResidual) load_blocks<kSwap>(pairs, block_address(buffer(piece), col));
+        if constexpr (kHasResidual) load_blocks<kSwap>(pairs, buffer(piece) + block_offset(first, col));
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const u16 bits = pairs[i / 2] >> i % 2 * 16;
@@ -317,11 +318,17 @@ class StagedStore {
     return kPitch > kBlockBytes ? offset : offset ^ (offset / 128 % (kPitch / 16) * 16);
   }
 
-  /// Where, in a piece laid out as c is, lies the row that this lane names for a warp's 16 x 8 at `col`.
-  static MATMUX_DEVICE u32 block_address(u32 piece, int col) {
+  /// Where, in a piece laid out as c is, lies the row that this lane names for a warp's first 16 x 8. It is
+  /// hidden from the compiler, which would keep each address that follows from it through the main loop.
+  static MATMUX_DEVICE u32 first_block() {
     const u32 block_row = threadIdx.x / 32 % 4 * 16 + (lane() & 8);
-    if constexpr (kSwap) return piece + col * kPitch + swizzle(lane() % 8 * kPitch + block_row * 2);
-    return piece + (swizzle((block_row + lane() % 8) * kPitch) ^ u32(col * 2));
+    u32 offset = swizzle(kSwap ? lane() % 8 * kPitch + block_row * 2 : (block_row + lane() % 8) * kPitch);
+    asm volatile("" : "+r"(offset));
+    return offset;
+  }
+
+  static MATMUX_DEVICE u32 block_offset(u32 first, int col) {
+    return kSwap ? first + col * kPitch : first ^ u32(col * 2);
   }
 
   /// There is no matrix store for FP8 or 32 bits, so each lane stores its own neighbours along N.
@@ -351,9 +358,10 @@ class StagedStore {
     const auto pair = [&](const float* two) {
       return epilogue_.steps().out == DType::bf16 ? pack<Bf16>(two[0], two[1]) : pack<F16>(two[0], two[1]);
     };
+    const u32 first = first_block();
 #pragma unroll
     for (int col = 0; col < kPieceCols; col += 8, values += 4)
-      store_blocks<kSwap>(block_address(piece, col), pair(values), pair(values + 2));
+      store_blocks<kSwap>(piece + block_offset(first, col), pair(values), pair(values + 2));
   }
 
   const Params& p_;

@@ -140,10 +140,11 @@ Options Workload::make_steps() {
   Options options{.activation = steps.activation, .fast_accum = p.fast_accum, .tf32 = p.tf32};
   if (steps.out == DType::i32) return options;
   const std::int64_t blocks = p.block_scaled ? ceil_div(p.k, kScaleBlock) : 1;
-  options.scale_a = constant(DType::f32, steps.token_scale ? p.m : 1, 1, kScaleA);
-  if (p.block_scaled)  // contiguous along M, as every kernel for Hopper prefers
-    options.scale_a =
-        constant(DType::f32, blocks, round_up(p.m, 4), kScaleA).transposed().block(0, 0, p.m, blocks);
+  // Group scales are contiguous along M, as every kernel for Hopper prefers.
+  options.scale_a =
+      p.block_scaled
+          ? constant(DType::f32, blocks, round_up(p.m, 4), kScaleA).transposed().block(0, 0, p.m, blocks)
+          : constant(DType::f32, steps.token_scale ? p.m : 1, 1, kScaleA);
   options.scale_b = constant(DType::f32, blocks,
                              p.block_scaled        ? ceil_div(p.n, kScaleBlock)
                              : steps.channel_scale ? p.n

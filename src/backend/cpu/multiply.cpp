@@ -42,8 +42,9 @@ class Product {
         depth_(schedule.split_depth),
         call_(call),
         params_(call.epilogue(problem)),
-        a_{call.a, call.block_scales().a, 1, kScaleBlock},
-        b_{Piece{call.b.transposed(), call.block_scales().b, kScaleBlock, kScaleBlock}.transposed()} {}
+        scales_(call.block_scales()),
+        a_{call.a, scales_.a, 1, kScaleBlock},
+        b_{Piece{call.b.transposed(), scales_.b, kScaleBlock, kScaleBlock}.transposed()} {}
 
   void run() {
     const int64_t elements = config_.planes * problem_.m * problem_.n;
@@ -148,6 +149,7 @@ class Product {
   int64_t depth_;
   const Call& call_;
   EpilogueParams params_;
+  BlockScales scales_;
   Piece a_, b_;
   Buffer planes_;
 };

@@ -92,8 +92,9 @@ class Queue {
   /// Whether a kernel may start before the previous one ends.
   [[nodiscard]] virtual bool overlaps() const { return false; }
 
- private:
   void require_on_device(std::string_view operation, std::string_view name, const ConstView& view) const;
+
+ private:
   ConstView repack(const Prepared& prepared, const ConstView& lines, void* scratch) const;
 };
 

@@ -48,6 +48,17 @@ struct Hooks : BufferParams {{
                      buffers);
 }
 
+Source product_source(const Plan& plan, const ProductTemplate& product, const Dialect& dialect) {
+  const Problem& p = plan.kernel_problem;
+  const std::string name = fmt::format("{}-{}-{}", name_of(Config{plan.config.family, plan.config.tiling}),
+                                       name_of(p.a.type), name_of(p.steps.out));
+  const std::string kernel = fmt::format("{}<{}, {}, {}{}>", product.name, text_of(plan.config.tiling),
+                                         text_of(p.mainloop()), product.own_arguments, text_of(p.steps));
+  return instantiate(name, product.header, kernel, p.hooks, dialect);
+}
+
+}  // namespace
+
 Source instantiate(std::string name, std::string_view header, std::string_view kernel, const HookForms& hooks,
                    const Dialect& dialect) {
   std::replace(name.begin(), name.end(), '-', '_');
@@ -64,17 +75,6 @@ void {4}(const {5} Kernel::Params params, const {5} Hooks hooks) {{ Kernel::run(
                                        dialect.parameter_attributes);
   return {entry, text, dialect.flags, hooks.has_map || hooks.has_sink};
 }
-
-Source product_source(const Plan& plan, const ProductTemplate& product, const Dialect& dialect) {
-  const Problem& p = plan.kernel_problem;
-  const std::string name = fmt::format("{}-{}-{}", name_of(Config{plan.config.family, plan.config.tiling}),
-                                       name_of(p.a.type), name_of(p.steps.out));
-  const std::string kernel = fmt::format("{}<{}, {}, {}{}>", product.name, text_of(plan.config.tiling),
-                                         text_of(p.mainloop()), product.own_arguments, text_of(p.steps));
-  return instantiate(name, product.header, kernel, p.hooks, dialect);
-}
-
-}  // namespace
 
 KernelSources kernel_sources(const Problem& problem, const Plan& plan, const ProductTemplate& product,
                              const Dialect& dialect) {

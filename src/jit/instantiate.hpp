@@ -17,6 +17,10 @@ struct Dialect {
   std::vector<std::string> flags;
 };
 
+/// `kernel` is a type from `header`, which lies under matmux/device.
+Source instantiate(std::string name, std::string_view header, std::string_view kernel, const HookForms& hooks,
+                   const Dialect& dialect);
+
 /// Each is absent where the plan has no such pass, or where the caller's compiler made it, with the lambdas.
 struct KernelSources {
   std::optional<Source> repack, product, reducer;

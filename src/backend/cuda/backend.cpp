@@ -64,6 +64,8 @@ class CudaBackend final : public Backend {
 
   [[nodiscard]] const Device& device() const override { return device_; }
   [[nodiscard]] std::string compiler() const override { return compiler_.identity(); }
+  [[nodiscard]] Gpu& gpu() const { return gpu_; }
+  [[nodiscard]] Kernel load(const jit::Source& source) const { return load_(source); }
 
   Launcher prepare(const Problem& problem, const Plan& plan, const detail::FusedKernels* fused) override {
     const CurrentContext current(gpu_.context());
@@ -158,6 +160,12 @@ class CudaBackend final : public Backend {
 
 std::shared_ptr<Backend> open(std::optional<int> ordinal, const jit::Cache& cache) {
   return std::make_shared<CudaBackend>(choose_gpu(ordinal), cache);
+}
+
+Gpu& gpu_of(Backend& backend) { return static_cast<CudaBackend&>(backend).gpu(); }
+
+void* load_kernel(Backend& backend, const jit::Source& source) {
+  return static_cast<CudaBackend&>(backend).load(source);
 }
 
 }  // namespace matmux::cuda

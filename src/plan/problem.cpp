@@ -27,11 +27,6 @@ void note_alignment(Problem& problem, const ConstView& view) {
       view.cols % 4 == 0 && has_rows_aligned_to(view, std::int64_t{4} * size_of(view.type));
 }
 
-bool is_same(const ConstView& x, const ConstView& y) {
-  return x.data == y.data && x.type == y.type && (x.rows == 1 || x.row_stride == y.row_stride) &&
-         (x.cols == 1 || x.col_stride == y.col_stride);
-}
-
 void check_shapes(const ConstView& c, const ConstView& a, const ConstView& b, bool is_gated) {
   if (a.cols != b.rows) {
     fail(ErrorKind::argument, "matmul: a's columns must match b's rows, but a is ({},{}) and b is ({},{}){}",

@@ -29,6 +29,12 @@ void validate(const Problem& problem, std::string_view operation);
 /// Whether rows are contiguous, do not overlap, and start at multiples of `bytes`.
 bool has_rows_aligned_to(const ConstView& view, std::int64_t bytes);
 
+/// Whether views of one shape hold each element at one address.
+inline bool is_same(const ConstView& x, const ConstView& y) {
+  return x.data == y.data && x.type == y.type && (x.rows == 1 || x.row_stride == y.row_stride) &&
+         (x.cols == 1 || x.col_stride == y.col_stride);
+}
+
 /// Calls `visit(name, view)` on each matrix in the options.
 template <class Visit>
 void for_each_view(const Options& options, const Visit& visit) {

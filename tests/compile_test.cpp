@@ -39,10 +39,11 @@ TEST(Catalogue, ASpreadOfItCompilesCleanlyWithEachFeature) {
 }
 
 TEST(Catalogue, CompilesCleanlyForOtherCards) {
-  for (const char* name : {"a100", "b200"}) {
-    for (const DType input : kInputDTypes)
-      EXPECT_GE(compile_catalogue(name, large(input, {default_output(input)}, input == DType::bf16)), 3);
-  }
+  for (const DType input : kInputDTypes)
+    EXPECT_GE(compile_catalogue("a100", large(input, {default_output(input)}, input == DType::bf16)), 3);
+  // What Blackwell's own family declines.
+  for (const DType input : {DType::i8, DType::f32, DType::e4m3fnuz})
+    EXPECT_GE(compile_catalogue("b200", large(input, {default_output(input)})), 3);
 }
 
 jit::Compiled compile(const std::string& body) {

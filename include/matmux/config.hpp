@@ -7,7 +7,15 @@
 
 namespace matmux {
 
-enum class Family { sm90_skinny, sm90_persistent, sm80_general, cpu_blocked, metal_matmul2d, cdna_tiled };
+enum class Family {
+  sm90_skinny,
+  sm90_persistent,
+  sm80_general,
+  cpu_blocked,
+  metal_matmul2d,
+  cdna_tiled,
+  sm100_persistent
+};
 
 /// One kernel, short of its element types.
 struct Config {

@@ -58,7 +58,7 @@ struct Plan {
 
 std::string_view name_of(PlanSource source);
 
-/// "cpu", "sm80" or "sm90".
+/// Such as "cpu", "sm90" or "sm100".
 std::string_view backend_of(Family family);
 
 /// Every config that the planner may pick on a device.

@@ -27,6 +27,7 @@ struct FamilyRules {
   double (*estimate_us)(const Config&, const Schedule&, const Problem&, const Device&);
 };
 
+FamilyRules sm100_persistent_rules();
 FamilyRules sm90_skinny_rules();
 FamilyRules sm90_persistent_rules();
 FamilyRules sm80_general_rules();

@@ -116,8 +116,9 @@ class Planner {
 }  // namespace
 
 std::span<const FamilyRules> families() {
-  static const FamilyRules all[] = {sm90_skinny_rules(), sm90_persistent_rules(), sm80_general_rules(),
-                                    cpu_blocked_rules(), cdna_tiled_rules(),      metal_matmul2d_rules()};
+  static const FamilyRules all[] = {sm100_persistent_rules(), sm90_skinny_rules(), sm90_persistent_rules(),
+                                    sm80_general_rules(),     cpu_blocked_rules(), cdna_tiled_rules(),
+                                    metal_matmul2d_rules()};
   return all;
 }
 

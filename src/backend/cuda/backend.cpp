@@ -8,6 +8,7 @@
 #include "backend/cuda/launch.hpp"
 #include "backend/cuda/nvrtc.hpp"
 #include "backend/cuda/source.hpp"
+#include "plan/sm100.hpp"
 
 namespace matmux::cuda {
 namespace {
@@ -60,7 +61,9 @@ class CudaBackend final : public Backend {
       : device_(probe(handle)),
         compiler_(nvrtc(driver_version())),
         cache_(std::move(cache)),
-        gpu_(Gpu::get(handle)) {}
+        gpu_(Gpu::get(handle)) {
+    if (sm100::runs_on(device_)) ask(kBlackwellQuestions);
+  }
 
   [[nodiscard]] const Device& device() const override { return device_; }
   [[nodiscard]] std::string compiler() const override { return compiler_.identity(); }
@@ -122,6 +125,25 @@ class CudaBackend final : public Backend {
   }
 
  private:
+  void ask(std::span<const Question> questions) {
+    const CurrentContext current(gpu_.context());
+    const RelaxedCapture relaxed;
+    CUstream stream = nullptr;
+    check(driver().cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING), "create a stream");
+    const std::unique_ptr<CUstream_st, decltype(Driver::cuStreamDestroy)> owner(stream,
+                                                                                driver().cuStreamDestroy);
+    const auto enqueue_copy = driver().library.find<decltype(cuMemcpyAsync)>("cuMemcpyAsync");
+    const auto copy_in_stream = [&](void* to, const void* from, std::size_t bytes) {
+      check(
+          enqueue_copy(reinterpret_cast<CUdeviceptr>(to), reinterpret_cast<CUdeviceptr>(from), bytes, stream),
+          "copy");
+      check(driver().cuStreamSynchronize(stream), "copy");
+    };
+    require_known_answers(
+        *this, {stream, [&](std::size_t bytes) { return gpu_.borrow(bytes, stream); }, copy_in_stream},
+        questions);
+  }
+
   CUfunction resolve(const detail::FusedKernels& fused, const void* symbol) {
     const RelaxedCapture relaxed;
     auto* function = static_cast<CUfunction>(fused.resolve(symbol));

@@ -1,7 +1,7 @@
 #include "backend/cuda/sm90_params.hpp"
 
 #include "backend/cuda/driver.hpp"
-#include "matmux/device/sm90/geometry.hpp"
+#include "matmux/device/sm100/geometry.hpp"
 #include "plan/validate.hpp"
 
 namespace matmux::cuda {
@@ -57,14 +57,23 @@ void encode(sm90::Source& source, const ConstView& lines, Layout layout, int sli
     encode(source.edge, lines, left, depth);
 }
 
+/// What one TMA store writes, along the rows and the columns of the matrix instruction.
+std::pair<int, int> store_box(const Plan& plan) {
+  const Tiling& t = plan.config.tiling;
+  const Mainloop loop = plan.kernel_problem.mainloop();
+  if (plan.config.family == Family::sm100_persistent)
+    return {sm100::kWarpLanes, sm100::Geometry(t, loop, plan.schedule.store).piece_cols()};
+  return {sm90::kSlabRows, sm90::PersistentGeometry(t, loop, plan.schedule.store).piece_cols()};
+}
+
 void encode_pieces(sm90::Params& params, const Plan& plan) {
   const Problem& p = plan.kernel_problem;
   const Tiling& t = plan.config.tiling;
-  const int piece = sm90::PersistentGeometry(t, p.mainloop(), plan.schedule.store).piece_cols();
+  const std::pair box = store_box(plan);
   const DType unrounded = p.steps.out == DType::f32 ? DType::i32 : p.steps.out;
   const auto encode_like_c = [&](sm90::TensorMap& map, const void* data, std::int64_t row_stride) {
-    encode(map, {data, unrounded, p.m, p.c_cols(), row_stride}, t.swap ? piece : sm90::kSlabRows,
-           t.swap ? sm90::kSlabRows : piece);
+    encode(map, {data, unrounded, p.m, p.c_cols(), row_stride}, t.swap ? box.second : box.first,
+           t.swap ? box.first : box.second);
   };
   const EpilogueParams& epilogue = params.epilogue;
   encode_like_c(params.c_pieces, epilogue.c.data, epilogue.c.row_stride);
@@ -126,6 +135,10 @@ sm90::Params sm90_params(const Plan& plan, const KernelInputs& inputs) {
   encode(params.a, inputs.a, p.a.layout, params.box_m / t.cluster_n, p.m);
   encode(params.b, inputs.b, p.b.layout, params.box_n / t.cluster_m / (p.is_gated() ? 2 : 1), p.c_cols());
   if (schedule.store != Store::rows && !p.hooks.has_sink) encode_pieces(params, plan);
+  if (plan.config.family == Family::sm100_persistent) {  // where a block keeps its slice to itself
+    params.box_m /= t.cluster_n;
+    params.box_n /= t.cluster_m;
+  }
   return params;
 }
 

@@ -14,12 +14,19 @@ function(matmux_add_fused_executable name source)
   find_library(MATMUX_CUDART cudart_static HINTS "${nvcc_directory}/.." PATH_SUFFIXES lib64 lib REQUIRED)
   find_package(Threads REQUIRED)
 
+  # sm_100f is B200 and B300 together. It came with CUDA 12.9, as sm_103 did.
+  set(targets -gencode arch=compute_90a,code=sm_90a)
+  execute_process(COMMAND "${MATMUX_NVCC}" --list-gpu-code OUTPUT_VARIABLE known_targets)
+  if(known_targets MATCHES sm_103)
+    list(APPEND targets -gencode arch=compute_100f,code=sm_100f)
+  endif()
+
   cmake_path(ABSOLUTE_PATH source)
   set(object "${CMAKE_CURRENT_BINARY_DIR}/${name}.cu.o")
   list(TRANSFORM arg_INCLUDES PREPEND -I)
   add_custom_command(
     OUTPUT "${object}"
-    COMMAND "${MATMUX_NVCC}" -std=c++20 -O2 --extended-lambda -gencode arch=compute_90a,code=sm_90a
+    COMMAND "${MATMUX_NVCC}" -std=c++20 -O2 --extended-lambda ${targets}
             "-I$<JOIN:$<TARGET_PROPERTY:matmux::matmux,INTERFACE_INCLUDE_DIRECTORIES>,;-I>" ${arg_INCLUDES}
             -MD -MF "${object}.d" -c "${source}" -o "${object}"
     DEPENDS "${source}"

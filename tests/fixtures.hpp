@@ -30,6 +30,19 @@ inline constexpr std::array kDevices{"cpu", "cuda", "hip", "metal"};
 /// Whether the device is a software model, which is too slow for the largest cases.
 inline bool is_on_a_model() { return std::getenv("MATMUX_TEST_ON_A_MODEL") != nullptr; }
 
+/// A config for each of the NVIDIA cards that have families of their own.
+struct ConfigByCard {
+  const char* hopper = nullptr;
+  const char* blackwell = nullptr;
+
+  [[nodiscard]] std::optional<Config> on(const Device& device) const {
+    const char* name = device.architecture == 90        ? hopper
+                       : device.architecture / 10 == 10 ? blackwell
+                                                        : nullptr;
+    return name != nullptr ? std::optional(parse_config(name)) : std::nullopt;
+  }
+};
+
 /// The message of the Error that `action` throws.
 template <class Action>
 std::string error_of(const Action& action) {

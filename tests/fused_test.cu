@@ -61,13 +61,15 @@ TEST_F(DeviceLambdas, EveryKernelOfTheShortlist) {
     const detail::Shortlist list = detail::shortlist(input, DType::bf16, call != &with_map);
     for (const detail::Shortlist::Item& item : std::span(list.items, list.count)) {
       const std::string name = name_of(item.config);
+      ConfigByCard config;
+      (backend_of(item.config.family) == "sm100" ? config.blackwell : config.hopper) = name.c_str();
       expect_right({{.m = 270,
                      .n = 280,
                      .k = 3000,
                      .a_type = input,
                      .values = Values::small_integers,
                      .bias = DType::f16},
-                    name.c_str()},
+                    config},
                    call);
     }
   }

@@ -7,13 +7,9 @@ namespace matmux::test {
 
 struct HookCase {
   Case spec;
-  const char* hopper_config = nullptr;
+  ConfigByCard config{};
 
-  [[nodiscard]] Options options(const Device& device) const {
-    return {.config = hopper_config != nullptr && device.architecture == 90
-                          ? std::optional(parse_config(hopper_config))
-                          : std::nullopt};
-  }
+  [[nodiscard]] Options options(const Device& device) const { return {.config = config.on(device)}; }
 };
 
 /// Swapped and not, each kind of store and of split, swiglu, and what only the reducer can give to lambdas.
@@ -22,23 +18,25 @@ inline std::vector<HookCase> hook_cases() {
   constexpr Values exact = Values::small_integers;
   return {
       {{.m = 19, .n = 264, .k = 2100, .values = exact, .bias = DType::f32},
-       "sm90_skinny-32x64x512-swap-split3"},
+       {"sm90_skinny-32x64x512-swap-split3", "sm100_persistent-16x128x512-swap"}},
       {{.m = 70, .n = 131, .k = 600, .values = exact, .residual = DType::f32},
-       "sm90_skinny-64x64x256-swap-split2"},
+       {"sm90_skinny-64x64x256-swap-split2", "sm100_persistent-64x128x256-swap"}},
       {{.m = 300, .n = 264, .k = 300, .values = exact, .scale_a = Scaling::line, .bias = DType::bf16},
-       "sm90_persistent-256x128x128-stages4-cluster1x2"},
+       {"sm90_persistent-256x128x128-stages4-cluster1x2", "sm100_persistent-128x256x128-cluster2x1"}},
       {{.m = 300, .n = 264, .k = 300, .values = exact, .scale_a = Scaling::line, .scale_b = Scaling::line},
-       "sm90_persistent-208x128x128-swap-stages4-cluster1x2"},
+       {"sm90_persistent-208x128x128-swap-stages4-cluster1x2",
+        "sm100_persistent-160x128x128-swap-cluster1x2"}},
       {{.m = 300, .n = 264, .k = 300, .values = exact, .residual = DType::bf16},
-       "sm90_persistent-112x128x128-swap-stages7"},
+       {"sm90_persistent-112x128x128-swap-stages7", "sm100_persistent-96x128x128-swap"}},
       {{.m = 300,
         .n = 264,
         .k = 300,
         .activation = Activation::gelu,
         .residual = DType::bf16,
         .out_scale = Scaling::number},
-       "sm90_persistent-256x128x128-stages4-cluster1x2"},
-      {{.m = 9, .n = 40, .k = 9000, .values = exact}, "sm90_skinny-16x64x512-swap-split2-planes3"},
+       {"sm90_persistent-256x128x128-stages4-cluster1x2", "sm100_persistent-128x256x128-cluster2x1"}},
+      {{.m = 9, .n = 40, .k = 9000, .values = exact},
+       {"sm90_skinny-16x64x512-swap-split2-planes3", "sm100_persistent-16x128x512-swap-planes3"}},
       {{.m = 40,
         .n = 512,
         .k = 400,

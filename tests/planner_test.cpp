@@ -24,8 +24,8 @@ std::int64_t any_extent(std::mt19937& random, double largest_log2) {
 
 TEST(Planner, EveryTargetPlansTheSuiteOrSaysWhyNot) {
   const std::map<std::string_view, std::string_view> backends = {
-      {"cpu", "cpu"},   {"a100", "sm80"},   {"h100", "sm90"},  {"h200", "sm90"},
-      {"b200", "sm80"}, {"mi300x", "cdna"}, {"mi355x", "cdna"}};
+      {"cpu", "cpu"},    {"a100", "sm80"},   {"h100", "sm90"},  {"h200", "sm90"},
+      {"b200", "sm100"}, {"mi300x", "cdna"}, {"mi355x", "cdna"}};
   for (const Target& known : targets()) {
     if (!backends.contains(known.name)) {
       EXPECT_THAT(error_of([&] { plan(fp8(16, 4096, 4096), known.device); }),
@@ -102,7 +102,7 @@ TEST(Planner, AnyProblemGetsALaunchablePlan) {
                                       kFloatDTypes[round / 5 % 5], steps, round % 11 == 0);
     problem.block_scaled = round % 13 < 3;
     if (round % 5 == 0) problem.split_k = 1 + round % 4;
-    const Plan chosen = plan(problem, target("h100"));
+    const Plan chosen = plan(problem, target(round % 17 < 6 ? "b200" : "h100"));
     const Tiling& t = chosen.config.tiling;
     SCOPED_TRACE(describe(problem) + " " + name_of(chosen.config));
     ASSERT_GE(chosen.schedule.blocks, 1);
@@ -168,7 +168,9 @@ TEST(Planner, TheSuiteNeedsNoScratchEvenWithLambdas) {
   std::vector<Config> fused(list.count);
   std::transform(list.items, list.items + list.count, fused.begin(),
                  [](const auto& item) { return item.config; });
-  EXPECT_THAT(catalogue(target("h100")), testing::IsSupersetOf(std::vector(fused.begin(), fused.end() - 2)));
+  for (const Config& config : fused)
+    EXPECT_THAT(catalogue(target(backend_of(config.family) == "sm90" ? "h100" : "b200")),
+                testing::Contains(config));
   for (const auto [n, k] : bench::kSuiteShapes) {
     for (const std::int64_t m : bench::kSuiteM) {
       Problem problem = fp8(m, n, k);

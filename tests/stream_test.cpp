@@ -27,14 +27,14 @@ extern "C" __global__ void late_writer(Copies copies) {
   }
 })";
 
-constexpr const char* kConfigs[] = {
-    "sm90_skinny-16x64x512-swap",
-    "sm90_skinny-16x64x256-swap-split2-blocks2",
-    "sm90_skinny-128x160x128-cluster2x1-split2",
-    "sm90_persistent-64x64x256-stages6",
-    "sm90_persistent-256x128x128-stages4-cluster1x2",
-    "sm80_general-64x64x64",
-    "sm90_skinny-16x64x512-swap-planes2",
+constexpr ConfigByCard kConfigs[] = {
+    {"sm90_skinny-16x64x512-swap", "sm100_persistent-16x128x512-swap"},
+    {"sm90_skinny-16x64x256-swap-split2-blocks2", "sm100_persistent-64x128x256-swap"},
+    {"sm90_skinny-128x160x128-cluster2x1-split2", "sm100_persistent-64x128x128-swap-cluster1x2"},
+    {"sm90_persistent-64x64x256-stages6", "sm100_persistent-128x64x256"},
+    {"sm90_persistent-256x128x128-stages4-cluster1x2", "sm100_persistent-128x128x128-cluster2x1"},
+    {"sm80_general-64x64x64", "sm80_general-64x64x64"},
+    {"sm90_skinny-16x64x512-swap-planes2", "sm100_persistent-16x128x512-swap-planes2"},
 };
 
 const Case kCase{.m = 40, .n = 520, .k = 4096, .values = Values::small_integers};
@@ -57,25 +57,31 @@ const Case kScratchCase{.m = 16,
                         .values = Values::small_integers,
                         .a = {.packed = true},
                         .b = {.transposed = true, .packed = true}};
-const char* const kScratchConfig = "sm90_skinny-16x64x512-swap-planes3-repack";
+constexpr ConfigByCard kScratchConfig{"sm90_skinny-16x64x512-swap-planes3-repack",
+                                      "sm100_persistent-16x128x512-swap-planes3-repack"};
 
 class Streams : public DeviceTest {
  protected:
   void SetUp() override {
     open("cuda:0");
     if (IsSkipped()) return;
-    if (context().device().architecture != 90) GTEST_SKIP() << "needs a Hopper GPU";
+    if (!for_this_card(kScratchConfig)) GTEST_SKIP() << "needs a Hopper or Blackwell GPU";
+    const std::string flag = fmt::format("-arch=sm_{}", context().device().architecture);
     CUcontext primary = nullptr;
     check(driver().cuDevicePrimaryCtxRetain(&primary, 0), "open the GPU");
     current_.emplace(primary);
     CUmodule module = nullptr;
     check(driver().cuModuleLoadData(
-              &module, cuda::nvrtc().compile({"late_writer", kLateWriter, {"-arch=sm_90"}}).binary.data()),
+              &module, cuda::nvrtc().compile({"late_writer", kLateWriter, {flag}}).binary.data()),
           "load");
     check(driver().cuModuleGetFunction(&late_writer_, module, "late_writer"), "find");
     check(
         driver().cuFuncSetAttribute(late_writer_, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kHogBytes),
         "grant");
+  }
+
+  [[nodiscard]] std::optional<Config> for_this_card(const ConfigByCard& config) const {
+    return config.on(context().device());
   }
 
   struct Copy {
@@ -133,7 +139,8 @@ class Streams : public DeviceTest {
 
 TEST_F(Streams, NothingIsReadOrWrittenBeforeTheWait) {
   Trial trial(context(), kFullCase);
-  for (const char* name : kConfigs) {
+  for (const ConfigByCard& config : kConfigs) {
+    SCOPED_TRACE(name_of(*for_this_card(config)));
     for (const Pdl pdl : {Pdl::automatic, Pdl::off, Pdl::on, Pdl::at_beginning}) {
       for (const bool constant_b : {false, true}) {
         // The writer's copy of c is poison, so a result stored too early is lost.
@@ -141,13 +148,12 @@ TEST_F(Streams, NothingIsReadOrWrittenBeforeTheWait) {
         if (constant_b) late.erase(late.begin() + 1);  // scale_b
         late.insert(late.end(), {&trial.a(), constant_b ? &trial.c() : &trial.b()});
         const Copies copies = hide(late);
-        const Options options{.pdl = pdl, .constant_b = constant_b, .config = parse_config(name)};
+        const Options options{.pdl = pdl, .constant_b = constant_b, .config = for_this_card(config)};
         context().record([&, own = options](Stream stream) mutable {
           write_late(copies, own.stream = stream);
           trial.enqueue(own);
         })();
-        EXPECT_EQ(trial.judge(), kRight)
-            << name << ", pdl " << static_cast<int>(pdl) << ", constant_b " << constant_b;
+        EXPECT_EQ(trial.judge(), kRight) << "pdl " << static_cast<int>(pdl) << ", constant_b " << constant_b;
       }
     }
   }
@@ -179,8 +185,10 @@ TEST_F(Streams, AGraphKeepsItsOwnScratch) {
       context(),
       {.m = 600, .n = 700, .k = 2001, .a = {.packed = true}, .b = {.transposed = true, .packed = true}});
   const Replay replay = context().record(
-      [&](Stream stream) { small.enqueue({.config = parse_config(kScratchConfig), .stream = stream}); });
-  EXPECT_EQ(large.run({.config = parse_config("sm90_skinny-64x64x256-swap-planes2-repack")}), kRight);
+      [&](Stream stream) { small.enqueue({.config = for_this_card(kScratchConfig), .stream = stream}); });
+  EXPECT_EQ(large.run({.config = for_this_card({"sm90_skinny-64x64x256-swap-planes2-repack",
+                                                "sm100_persistent-64x128x256-swap-planes2-repack"})}),
+            kRight);
   std::vector<Mirrored> canaries(8, {context(), DType::f32, 0, 0});
   for (Mirrored& canary : canaries) canary = Mirrored(context(), DType::f32, 0, 0, {}, 1 << 20);
   replay();
@@ -199,7 +207,7 @@ TEST_F(Streams, ScratchIsNotSharedBetweenStreamsOrGraphs) {
   const auto enqueue = [&](int which) {
     trials[which].enqueue({.pdl = Pdl::no_wait,
                            .constant_b = true,
-                           .config = parse_config(kScratchConfig),
+                           .config = for_this_card(kScratchConfig),
                            .stream = streams[which]});
   };
   const std::array graphs{capture(streams[0], [&] { enqueue(0); }), capture(streams[1], [&] { enqueue(1); })};
@@ -231,18 +239,20 @@ TEST_F(Streams, ABrokenPromiseIsSeen) {
 TEST_F(Streams, TheThirdOfAChainSeesTheFirstWhateverTheSecondDoes) {
   Trial second(context(), kCase);
   Trial third(context(), kCase);
-  for (const char* name : kConfigs) {
+  for (const ConfigByCard& config : kConfigs) {
+    SCOPED_TRACE(name_of(*for_this_card(config)));
     for (const Pdl middle : {Pdl::on, Pdl::at_beginning, Pdl::no_wait}) {
       for (const Pdl last : {Pdl::on, Pdl::no_wait}) {
         const Copies copies = hide({&third.a(), &third.b()});
         context().record([&](Stream stream) {
           write_late(copies, stream);
-          second.enqueue({.pdl = middle, .constant_b = true, .config = parse_config(name), .stream = stream});
+          second.enqueue(
+              {.pdl = middle, .constant_b = true, .config = for_this_card(config), .stream = stream});
           third.enqueue({.pdl = last, .stream = stream});
         })();
-        EXPECT_EQ(second.judge(), kRight) << name;
+        EXPECT_EQ(second.judge(), kRight);
         EXPECT_EQ(third.judge(), kRight)
-            << name << ", pdl " << static_cast<int>(middle) << " then " << static_cast<int>(last);
+            << "pdl " << static_cast<int>(middle) << " then " << static_cast<int>(last);
       }
     }
   }
@@ -252,7 +262,9 @@ TEST_F(Streams, AKernelIsCompiledDuringAStrictCapture) {
   Trial trial(context(), kCase);
   CUstream stream = new_stream();
   CUgraphExec executable = capture(stream, [&] {
-    trial.enqueue({.config = parse_config("sm90_persistent-64x24x128-stages3"), .stream = stream});
+    trial.enqueue(
+        {.config = for_this_card({"sm90_persistent-64x24x128-stages3", "sm100_persistent-128x80x128"}),
+         .stream = stream});
   });
   check(driver().cuGraphLaunch(executable, stream), "launch");
   EXPECT_EQ(trial.judge(), kRight);
@@ -289,7 +301,7 @@ TEST_F(Streams, AGraphOutlivesTheContextThatMadeIt) {
 TEST_F(Streams, SplitKOnTwoStreamsBesideAKernelThatHoldsMostSms) {
   const Case long_k{.m = 16, .n = 256, .k = 16384, .values = Values::small_integers};
   std::array trials{Trial(context(), long_k), Trial(context(), long_k)};
-  ASSERT_GT(plan(trials[0].problem(), context().device()).config.tiling.split_k, 1);
+  ASSERT_GT(plan(trials[0].problem(), context().device()).config.splits(), 1);
   const std::array streams{new_stream(), new_stream(), new_stream()};
   for (int call = 0; call < 20000; ++call) {
     if (call % 500 == 0) write_late({}, streams[2], context().device().units - 4, kHogBytes);

@@ -1,10 +1,11 @@
 // map and sink as __device__ lambdas, compiled by nvcc into the kernels themselves:
 //
 //   nvcc -std=c++20 --extended-lambda -gencode arch=compute_90a,code=sm_90a
+//        -gencode arch=compute_100f,code=sm_100f
 //
-// A call compiles a short list of the Hopper kernels for one pair of types. What those cannot serve (other
-// types and cards, block scales, swiglu) runs on the library's own kernels, and then passes through the
-// reducer, which is compiled with the lambdas too and takes anything.
+// A call compiles a short list of the Hopper and Blackwell kernels for one pair of types. What those cannot
+// serve (other types and cards, block scales, swiglu) runs on the library's own kernels, and then passes
+// through the reducer, which is compiled with the lambdas too and takes anything.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -12,6 +13,7 @@
 #include <array>
 
 #include "matmux/device/simt/reduce.cuh"
+#include "matmux/device/sm100/persistent.cuh"
 #include "matmux/device/sm90/persistent.cuh"
 #include "matmux/device/sm90/skinny.cuh"
 #include "matmux/matmux.hpp"
@@ -19,6 +21,28 @@
 
 namespace matmux {
 namespace detail {
+
+/// Whether the target that is being compiled for has a family's instructions.
+constexpr bool is_for_this_target([[maybe_unused]] Family family) {
+#if !defined(__CUDA_ARCH__)
+  return true;
+#elif defined(__CUDA_ARCH_FEAT_SM100_ALL) || __CUDA_ARCH_FAMILY_SPECIFIC__ == 1000 || \
+    __CUDA_ARCH_FAMILY_SPECIFIC__ == 1030
+  return family == Family::sm100_persistent;
+#elif defined(__CUDA_ARCH_FEAT_SM90_ALL)
+  return family != Family::sm100_persistent;
+#else
+  return false;
+#endif
+}
+
+/// Takes the place of a kernel for another target. Its bound of one thread tells the library so.
+struct NoKernel {
+  static constexpr int threads = 1;
+
+  template <class Both>
+  static MATMUX_DEVICE void run(const sm90::Params& /*params*/, const Both& /*lambdas*/) {}
+};
 
 template <DType kIn, DType kOut, bool kHasSink>
 struct ShortlistOf {
@@ -29,32 +53,23 @@ struct ShortlistOf {
   struct At {
     static constexpr Tiling tiling = entries.items[kIndex].config.tiling;
     static constexpr Store store = entries.items[kIndex].store;
-    static constexpr bool is_skinny = entries.items[kIndex].config.family == Family::sm90_skinny;
+    static constexpr Family family = entries.items[kIndex].config.family;
     using Known = std::conditional_t<entries.items[kIndex].is_linear, LinearSteps<kOut>, AnySteps>;
-    using Kernel = std::conditional_t<is_skinny, sm90::Skinny<tiling, loop, Known>,
-                                      sm90::Persistent<tiling, loop, store, Known>>;
+    using Hopper = Choose<family == Family::sm90_skinny, sm90::Skinny<tiling, loop, Known>,
+                          sm90::Persistent<tiling, loop, store, Known>>;
+    using Own =
+        Choose<family == Family::sm100_persistent, sm100::Persistent<tiling, loop, store, Known>, Hopper>;
+    using Kernel = Choose<is_for_this_target(family), Own, NoKernel>;
   };
 };
 
-// For any other target than sm_90a the kernels are empty, and their bound of one thread tells the library so.
-#if !defined(__CUDA_ARCH__) || defined(__CUDA_ARCH_FEAT_SM90_ALL)
-template <class List, std::size_t kIndex, class Both,
-          class Kernel = typename List::template At<kIndex>::Kernel>
-constexpr int kFusedThreads = Kernel::threads;
-#else
-template <class List, std::size_t kIndex, class Both>
-constexpr int kFusedThreads = 1;
-#endif
-
 template <class List, std::size_t kIndex, class Both>
 __global__ __launch_bounds__(
-    (kFusedThreads<List, kIndex, Both>),
+    List::template At<kIndex>::Kernel::threads,
     List::template At<kIndex>::tiling
         .blocks_per_sm) void fused_product(const __grid_constant__ sm90::Params params,
                                            const __grid_constant__ Both lambdas) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
   List::template At<kIndex>::Kernel::run(params, lambdas);
-#endif
 }
 
 template <class Sum, class Both>

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <initializer_list>
 
 #include "matmux/config.hpp"
 #include "matmux/device/common/recipe.hpp"
@@ -14,7 +15,7 @@ struct Shortlist {
     bool is_linear = false;  ///< compiled for LinearSteps, and otherwise for AnySteps
   };
 
-  Item items[24] = {};
+  Item items[32] = {};
   std::size_t count = 0;
 
   constexpr void add(Family family, const Tiling& tiling, Store store, bool is_linear = true) {
@@ -55,6 +56,17 @@ constexpr Shortlist shortlist(DType input, DType output, bool has_sink) {
   // For activations, residuals, out_scale and unaligned outputs.
   list.add(Family::sm90_skinny, decode, Store::rows, false);
   list.add(Family::sm90_persistent, prefill, Store::rows, false);
+
+  // Blackwell's are a spread over M, since it has no logs.
+  const Tiling swapped{.m = 64, .n = 128, .k = 256, .swap = true};
+  const Tiling paired{.m = 128, .n = 256, .k = 128, .cluster_m = 2};
+  for (const Tiling& tiling : {Tiling{.m = 16, .n = 128, .k = 512, .swap = true}, swapped})
+    list.add(Family::sm100_persistent, tiling, Store::rows);
+  for (const Tiling& tiling :
+       {Tiling{.m = 128, .n = 64, .k = 256}, Tiling{.m = 128, .n = 128, .k = 128, .cluster_m = 2}, paired})
+    list.add(Family::sm100_persistent, tiling, has_sink ? Store::rows : store);
+  for (const Tiling& tiling : {swapped, paired})
+    list.add(Family::sm100_persistent, tiling, Store::rows, false);
   return list;
 }
 

@@ -29,11 +29,12 @@ target_include_directories(matmux_support SYSTEM PUBLIC ${MATMUX_CUDA_INCLUDE_DI
 target_compile_definitions(matmux_support PUBLIC MATMUX_CUDA_ROOT="${MATMUX_CUDA_ROOT}")
 target_link_libraries(matmux_support PUBLIC fmt::fmt OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 
-file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/plan/*.cpp src/jit/*.cpp src/backend/*.cpp src/api/*.cpp)
+file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/plan/*.cpp src/jit/*.cpp src/backend/*.cpp src/api/*.cpp
+     src/comm/*.cpp)
 if(MATMUX_WITH_CUDA)
   list(FILTER library_sources EXCLUDE REGEX "backend/cuda/absent.cpp$")
 else()
-  list(FILTER library_sources EXCLUDE REGEX "backend/cuda/[^/]*$")
+  list(FILTER library_sources EXCLUDE REGEX "(backend|comm)/cuda/[^/]*$")
   list(APPEND library_sources src/backend/cuda/absent.cpp src/backend/cuda/source.cpp)
 endif()
 add_library(matmux SHARED ${library_sources})
@@ -84,7 +85,7 @@ endif()
 
 if(MATMUX_BUILD_TESTS)
   enable_testing()
-  foreach(benchmark latency quantize)
+  foreach(benchmark all_reduce latency quantize)
     add_executable(bench_${benchmark} bench/${benchmark}/main.cpp)
     target_link_libraries(bench_${benchmark} PRIVATE matmux_bench)
   endforeach()

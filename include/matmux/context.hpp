@@ -66,6 +66,7 @@ class Context {
   [[nodiscard]] Replay record(std::function<void(Stream)> enqueue) const;
 
  private:
+  friend class Communicator;
   friend void detail::matmul(const View& c, const ConstView& a, const ConstView& b, const Context& context,
                              const Options& options, const detail::ErasedHooks* hooks);
   friend void quantize(const View& q, const View& scale, const ConstView& x, const Context& context,

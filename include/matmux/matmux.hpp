@@ -1,5 +1,6 @@
 #pragma once
 
+#include "matmux/communicator.hpp"
 #include "matmux/context.hpp"
 #include "matmux/error.hpp"
 #include "matmux/hooks.hpp"

@@ -8,6 +8,7 @@ _Array = TypeVar("_Array")
 _DType: TypeAlias = Any  # a name, or a dtype of NumPy's or PyTorch's
 Activation: TypeAlias = Literal["relu", "gelu", "gelu_tanh", "silu", "swiglu"]
 Granularity: TypeAlias = Literal["tensor", "token", "group"]
+Path: TypeAlias = Literal["multimem", "peer", "nccl", "host"]
 Pdl: TypeAlias = Literal["off", "on", "at_beginning", "no_wait"]
 
 class _Form(TypedDict, total=False):
@@ -24,6 +25,29 @@ class _Form(TypedDict, total=False):
     config: str | None
 
 __version__: str
+
+class Communicator:
+    def __init__(
+        self,
+        like: object,
+        rank: int,
+        size: int,
+        all_gather: Callable[[bytes], bytes],
+        all_reduce: Callable[[memoryview], None],
+        path: Path | None,
+        timeout: float,
+        buffer_bytes: int,
+        narrow_products: bool,
+    ) -> None: ...
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def path(self) -> Path: ...
+    @property
+    def passed_over(self) -> list[str]: ...
+    def check(self) -> None: ...
 
 def matmul(
     a: _Array,
@@ -46,6 +70,19 @@ def matmul(
     sink: str | None = None,
     buffers: dict[str, Any] | None = None,
     config: str | None = None,
+    communicator: Communicator | None = None,
+) -> _Array: ...
+def all_reduce(
+    x: _Array,
+    communicator: Communicator,
+    *,
+    out: _Array | None = None,
+    out_dtype: _DType = None,
+    bias: object = None,
+    residual: object = None,
+    activation: Activation | None = None,
+    out_scale: object = None,
+    pdl: Pdl | None = None,
 ) -> _Array: ...
 def quantize(
     x: _Array,
@@ -85,6 +122,7 @@ def quantized_linear(
     bias: _Array | None,
     residual: _Array | None,
     activation: Activation | None,
+    communicator: Communicator | None = None,
 ) -> _Array: ...
 def cublaslt_proposals(
     a: _Array, b: _Array, out: _Array, scale_a: _Array | None, scale_b: _Array | None

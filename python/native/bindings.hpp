@@ -4,7 +4,10 @@
 
 namespace matmux::python {
 
-/// matmul and quantize.
+/// Communicator.
+void bind_ranks(nb::module_& module);
+
+/// matmul, quantize and all_reduce.
 void bind_products(nb::module_& module);
 
 /// explain, prepare and tune.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -82,6 +82,18 @@ class Fp8Weight:
         return Fp8Weight(
             weight.detach(), weight_scale, largest(*INPUT_SCALE_NAMES), largest("input_scale_ub")
         )
+
+    def columns(self, part: slice) -> Fp8Weight:
+        """A part of K, with the scales that it has here."""
+        scale = self.weight_scale
+        if self.scheme == "block":
+            if part.start % SCALE_BLOCK or (part.stop % SCALE_BLOCK and part.stop != self.weight.shape[1]):
+                raise ValueError(
+                    f"a weight with block scales is cut only at multiples of {SCALE_BLOCK} columns, but each "
+                    f"rank's part has {part.stop - part.start}"
+                )
+            scale = scale[:, part.start // SCALE_BLOCK : _blocks(part.stop)].contiguous()
+        return replace(self, weight=self.weight[:, part].contiguous(), weight_scale=scale)
 
     @staticmethod
     def join(pieces: Sequence[Fp8Weight]) -> Fp8Weight:

@@ -1,8 +1,8 @@
-"""`matmul` and `quantize` in a form that can be traced, and a stand-in for `torch._scaled_mm`."""
+"""The calls in a form that can be traced, and a stand-in for `torch._scaled_mm`."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from matmux.torch.ops import runs_directly
 
 if TYPE_CHECKING:
     from matmux._native import Activation, Granularity, Pdl
+    from matmux.torch.communicator import Communicator
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -38,6 +39,7 @@ def matmul(
     fast_accum: bool = False,
     tf32: bool = False,
     epilogue: str | None = None,
+    communicator: Communicator | None = None,
 ) -> Tensor:
     """As `matmux.matmul`, and also under `torch.compile` and `torch.export`."""
     if runs_directly(a):
@@ -58,6 +60,7 @@ def matmul(
             fast_accum=fast_accum,
             tf32=tf32,
             epilogue=epilogue,
+            communicator=communicator,
         )
 
     scales = (scale_a, scale_b, out_scale)
@@ -66,15 +69,64 @@ def matmul(
         out_dtype = _default_out_dtype(a.dtype, has_steps) if out is None else out.dtype
     tensors = [scale if isinstance(scale, Tensor) else None for scale in scales]
     numbers = [None if isinstance(scale, Tensor) else scale for scale in scales]
-    options = (split_k, pdl, constant_b, fast_accum, tf32, epilogue)
+    options = (split_k, pdl, constant_b, fast_accum, tf32, epilogue, number_of(communicator))
     result: Tensor = torch.ops.matmux.matmul(
         a, b, out_dtype, activation, *tensors, *numbers, bias, residual, *options
     )
+    return _delivered("matmul", result, out)
+
+
+def matmul_all_reduce(a: Tensor, b: Tensor, communicator: Communicator, **options: Any) -> Tensor:
+    """As `matmul`, where each rank holds a part of K. The bias and later steps follow the sum."""
+    if communicator is None:
+        raise TypeError("matmul_all_reduce: communicator must be a Communicator, but it is None")
+    return matmul(a, b, communicator=communicator, **options)
+
+
+def all_reduce(
+    x: Tensor,
+    communicator: Communicator,
+    *,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    activation: Activation | None = None,
+    out_scale: Tensor | float | None = None,
+    pdl: Pdl | None = None,
+) -> Tensor:
+    """`(activation(sum of every rank's x + bias) + residual) * out_scale`, in FP32. `out` may be `x`."""
+    if runs_directly(x):
+        return _native.all_reduce(
+            x,
+            communicator,
+            out=out,
+            out_dtype=out_dtype,
+            bias=bias,
+            residual=residual,
+            activation=activation,
+            out_scale=out_scale,
+            pdl=pdl,
+        )
+    if out_dtype is None:
+        out_dtype = x.dtype if out is None else out.dtype
+    scale = (out_scale, None) if isinstance(out_scale, Tensor) else (None, out_scale)
+    result = torch.ops.matmux.all_reduce(
+        x, out_dtype, activation, communicator.number, bias, residual, *scale, pdl
+    )
+    return _delivered("all_reduce", result, out)
+
+
+def number_of(communicator: Communicator | None) -> int | None:
+    return None if communicator is None else communicator.number
+
+
+def _delivered(operation: str, result: Tensor, out: Tensor | None) -> Tensor:
     if out is None:
         return result
     if out.shape != result.shape or out.dtype != result.dtype:
         raise ValueError(
-            f"matmul: out must be {result.shape} of {result.dtype}, but it is {out.shape} of {out.dtype}"
+            f"{operation}: out must be {result.shape} of {result.dtype}, but it is {out.shape} of {out.dtype}"
         )
     return out.copy_(result)
 

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 from matmux import _native
 from matmux.torch.fp8 import EXTRA_NAMES, INPUT_SCALE_NAMES, WEIGHT_SCALE_NAMES, Fp8Weight, Scheme, is_fp8
-from matmux.torch.functional import matmul
+from matmux.torch.functional import matmul, number_of
 from matmux.torch.ops import runs_directly
 
 if TYPE_CHECKING:
     from matmux._native import Activation, Granularity
+    from matmux.torch.communicator import Communicator
 
 
 def _frozen(tensor: Tensor) -> nn.Parameter:
@@ -32,6 +33,7 @@ class Linear(nn.Linear):
     weight_scale: Tensor | None
     input_scale: Tensor | None
     input_scale_ub: Tensor | None
+    communicator: Communicator | None = None  # of a RowParallelLinear
 
     def __init__(
         self,
@@ -109,14 +111,31 @@ class Linear(nn.Linear):
             b = weight if self.stored_k_by_n else weight.t()
             # No constant_b: the previous kernel may be writing the weight, which `.data` would hide from us.
             multiply = _native.matmul if is_direct else matmul
-            return multiply(input, b, bias=bias, residual=residual, activation=self.activation)
+            return multiply(
+                input,
+                b,
+                bias=bias,
+                residual=residual,
+                activation=self.activation,
+                communicator=self.communicator,
+            )
 
         if bound is not None:
             input = input.clamp(-bound, bound)
-        linear = _native.quantized_linear if is_direct else torch.ops.matmux.quantized_linear
-        return linear(
-            input, weight, weight_scale, self._granularity, input_scale, bias, residual, self.activation
+        arguments = (
+            input,
+            weight,
+            weight_scale,
+            self._granularity,
+            input_scale,
+            bias,
+            residual,
+            self.activation,
         )
+        if is_direct:
+            return _native.quantized_linear(*arguments, self.communicator)
+        result: Tensor = torch.ops.matmux.quantized_linear(*arguments, number_of(self.communicator))
+        return result
 
     def extra_repr(self) -> str:
         fp8 = "" if self.weight_scale is None else f", fp8={Fp8Weight(self.weight, self.weight_scale).scheme}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -16,6 +17,13 @@ if TYPE_CHECKING:
 SCALE_BLOCK = 128
 
 _library = torch.library.Library("matmux", "DEF")
+
+# An operator takes only tensors and plain values, so it is given a communicator's number.
+communicators: WeakValueDictionary[int, _native.Communicator] = WeakValueDictionary()
+
+
+def communicator_numbered(number: int | None) -> _native.Communicator | None:
+    return None if number is None else communicators[number]
 
 
 def runs_directly(first: Tensor) -> bool:
@@ -65,6 +73,7 @@ def _matmul(
     fast_accum: bool,
     tf32: bool,
     epilogue: str | None,
+    communicator: int | None = None,
 ) -> Tensor:
     return _native.matmul(
         a,
@@ -82,6 +91,7 @@ def _matmul(
         fast_accum=fast_accum,
         tf32=tf32,
         epilogue=epilogue,
+        communicator=communicator_numbered(communicator),
     )
 
 
@@ -94,7 +104,8 @@ def _fake_matmul(
 _register(
     "matmul(Tensor a, Tensor b, ScalarType out_dtype, str? activation, Tensor? scale_a, Tensor? scale_b, "
     "Tensor? out_scale, float? number_a, float? number_b, float? out_number, Tensor? bias, Tensor? residual, "
-    "int? split_k, str? pdl, bool constant_b, bool fast_accum, bool tf32, str? epilogue) -> Tensor",
+    "int? split_k, str? pdl, bool constant_b, bool fast_accum, bool tf32, str? epilogue, "
+    "int? communicator=None) -> Tensor",
     _matmul,
     _fake_matmul,
 )
@@ -137,14 +148,66 @@ _register(
 )
 
 
+def _quantized_linear(
+    input: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    granularity: Granularity,
+    input_scale: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    activation: Activation | None,
+    communicator: int | None = None,
+) -> Tensor:
+    ranks = communicator_numbered(communicator)
+    return _native.quantized_linear(
+        input, weight, weight_scale, granularity, input_scale, bias, residual, activation, ranks
+    )
+
+
 def _fake_quantized_linear(input: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-    return _result_like(input, weight.shape[0], rest[-1], input.dtype)
+    return _result_like(input, weight.shape[0], rest[5], input.dtype)
 
 
 # One operator for both kernels, so that a compiler can put nothing between them.
 _register(
     "quantized_linear(Tensor input, Tensor weight, Tensor weight_scale, str granularity, "
-    "Tensor? input_scale, Tensor? bias, Tensor? residual, str? activation) -> Tensor",
-    _native.quantized_linear,
+    "Tensor? input_scale, Tensor? bias, Tensor? residual, str? activation, int? communicator=None) -> Tensor",
+    _quantized_linear,
     _fake_quantized_linear,
+)
+
+
+def _all_reduce(
+    x: Tensor,
+    out_dtype: torch.dtype,
+    activation: Activation | None,
+    communicator: int,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    out_scale: Tensor | None,
+    out_number: float | None,
+    pdl: Pdl | None,
+) -> Tensor:
+    return _native.all_reduce(
+        x,
+        communicators[communicator],
+        out_dtype=out_dtype,
+        bias=bias,
+        residual=residual,
+        activation=activation,
+        out_scale=out_number if out_scale is None else out_scale,
+        pdl=pdl,
+    )
+
+
+def _fake_all_reduce(x: Tensor, out_dtype: torch.dtype, activation: Activation | None, *_: Any) -> Tensor:
+    return _result_like(x, x.shape[-1], activation, out_dtype)
+
+
+_register(
+    "all_reduce(Tensor x, ScalarType out_dtype, str? activation, int communicator, Tensor? bias, "
+    "Tensor? residual, Tensor? out_scale, float? out_number, str? pdl) -> Tensor",
+    _all_reduce,
+    _fake_all_reduce,
 )

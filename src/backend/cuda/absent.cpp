@@ -1,6 +1,7 @@
 // Takes the place of the CUDA back end where CUDA's headers cannot be had, as on macOS.
 #include "backend/cuda/backend.hpp"
 #include "backend/cuda/nvrtc.hpp"
+#include "comm/route.hpp"
 #include "support/fail.hpp"
 
 namespace matmux::cuda {
@@ -15,3 +16,11 @@ std::shared_ptr<Backend> open(std::optional<int> /*ordinal*/, const jit::Cache& 
 const jit::Compiler& nvrtc(int /*driver_version*/) { refuse(); }
 
 }  // namespace matmux::cuda
+
+namespace matmux::comm {
+
+std::unique_ptr<Route> open_direct(const Setting& /*setting*/, Path /*path*/) { cuda::refuse(); }
+std::unique_ptr<Route> open_nccl(const Setting& /*setting*/) { cuda::refuse(); }
+Engine nccl_engine(Backend& /*backend*/, ncclComm* /*nccl*/) { cuda::refuse(); }
+
+}  // namespace matmux::comm

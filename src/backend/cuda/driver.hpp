@@ -16,6 +16,7 @@ struct Driver {
   MATMUX_IMPORT(cuDeviceGet);
   MATMUX_IMPORT(cuDeviceGetCount);
   MATMUX_IMPORT(cuDeviceGetName);
+  MATMUX_IMPORT(cuDeviceGetUuid);
   MATMUX_IMPORT(cuDeviceGetAttribute);
   MATMUX_IMPORT(cuDevicePrimaryCtxRetain);
   MATMUX_IMPORT(cuCtxGetCurrent);
@@ -32,6 +33,8 @@ struct Driver {
   MATMUX_IMPORT(cuPointerGetAttributes);
   MATMUX_IMPORT(cuMemAlloc);
   MATMUX_IMPORT(cuMemFree);
+  MATMUX_IMPORT(cuMemHostAlloc);
+  MATMUX_IMPORT(cuMemFreeHost);
   MATMUX_IMPORT(cuMemPoolCreate);
   MATMUX_IMPORT(cuMemPoolSetAttribute);
   MATMUX_IMPORT(cuMemAllocFromPoolAsync);
@@ -60,12 +63,16 @@ inline const Driver& driver() {
   return instance;
 }
 
-inline void check(CUresult result, std::string_view action) {
-  if (result == CUDA_SUCCESS) return;
+[[noreturn]] inline void fail_to(std::string_view action, CUresult result,
+                                 decltype(Driver::cuGetErrorString) explain) {
   const char* text = nullptr;
-  driver().cuGetErrorString(result, &text);
+  explain(result, &text);
   fail(ErrorKind::device, "CUDA could not {}: {} (error {})", action,
        text != nullptr ? text : "unknown error", static_cast<int>(result));
+}
+
+inline void check(CUresult result, std::string_view action) {
+  if (result != CUDA_SUCCESS) fail_to(action, result, driver().cuGetErrorString);
 }
 
 /// Makes a context current for a scope, and then leaves the thread as it was.

@@ -30,6 +30,7 @@ class Gpu {
   static Gpu& get(CUdevice handle);
   explicit Gpu(CUdevice handle);
 
+  [[nodiscard]] CUdevice handle() const { return handle_; }
   [[nodiscard]] CUcontext context() const { return context_; }
   [[nodiscard]] bool overlaps_launches() const { return overlaps_launches_; }
 

@@ -1,0 +1,85 @@
+// The sum over ranks that map each other's memory, with its epilogue.
+//
+// In one shot, every rank adds all the terms. In two, each adds and finishes a slice, and sends that to all:
+// less traffic, for one more meeting.
+#pragma once
+
+#include "matmux/device/comm/fabric.cuh"
+#include "matmux/device/comm/meeting.cuh"
+#include "matmux/device/simt/overlap.cuh"
+
+namespace matmux::comm {
+
+template <class T, int kRanks, int kShots, class Fabric>
+class AllReduce {
+  static_assert(kShots == 2 || kSame<Fabric, Peers<kRanks>>,
+                "ranks that each add an element agree only if they add in one order");
+
+  static constexpr int kWidth = kRunBytes / int(sizeof(T));
+  using OwnRuns = Runs<kWidth, kShots == 2 ? kRanks : 1>;
+
+ public:
+  using Params = comm::Params;
+  static constexpr int threads = kThreads;
+  static constexpr int blocks_per_sm = 1;
+
+  static MATMUX_DEVICE void run(const Params& p, const NoHooks& /*hooks*/) {
+    const OwnRuns runs(p.piece);
+    simt::wait_for_previous_kernel();
+    Meetings<kRanks, Fabric> meetings(p);
+    if (!reduce(p, runs, meetings)) fill_with_nan(runs, p.epilogue);
+  }
+
+ private:
+  static MATMUX_DEVICE bool reduce(const Params& p, const OwnRuns& runs, Meetings<kRanks, Fabric>& meetings) {
+    const Epilogue<StepsAfterSum> epilogue(p.epilogue);
+    const u32 terms = meetings.is_odd_call() ? p.terms_when_odd : p.terms;
+    const bool copies_in = p.x.data != nullptr;
+    if (copies_in && !meetings.has_failed()) copy_in(p, runs, terms, epilogue.is_gated() ? 2 : 1);
+    if (!meetings.open(copies_in)) return false;
+    // Not before: the next kernel's blocks could take the SMs that a rank on the same GPU needs to get here.
+    simt::release_next_kernel();
+
+    const auto load = [&](u32 index) { return Fabric::template load<T>(p, terms + index * kRunBytes); };
+    runs.template in_slice<Fabric::batch>(kShots == 2 ? p.rank : 0, load, [&](u32 index, const auto& loaded) {
+      const Run<kWidth> run = runs[index];
+      finish(
+          epilogue, run, Fabric::template sum<T>(loaded),
+          [&] { return Fabric::template sum<T>(load(runs.size() + index)); },
+          [&](const auto& words) {
+            if constexpr (kShots == 2) {
+              Fabric::broadcast(p, p.results + index * sizeof words, words);
+            } else {
+              run.put(p.epilogue.c, words);
+            }
+          });
+    });
+
+    // Terms that alternate between two places are safe until the call after the next, which no rank reaches
+    // before all have left this one. Any others are safe only once all have said that they have read them.
+    if constexpr (kShots == 1) return p.terms != p.terms_when_odd || meetings.close(false);
+    if (!meetings.close(true)) return false;
+    copy_out(p, runs);
+    return true;
+  }
+
+  static MATMUX_DEVICE void copy_in(const Params& p, const OwnRuns& runs, u32 terms, int halves) {
+#pragma unroll 1
+    for (int half = 0; half < halves; ++half) {
+      auto* to = reinterpret_cast<RunWords*>(p.memory[p.rank] + terms) + half * runs.size();
+      runs.in_all(
+          [&](u32 index) { return runs[index].moved_right(half * p.epilogue.n).template fetch<T>(p.x); },
+          [&](u32 index, const RunWords& words) { to[index] = words; });
+    }
+  }
+
+  static MATMUX_DEVICE void copy_out(const Params& p, const OwnRuns& runs) {
+    with_bits_of(p.epilogue.steps.out, [&]<class Bits>(Bits) {
+      const auto* from = reinterpret_cast<const Words<Bits, kWidth>*>(p.memory[p.rank] + p.results);
+      runs.in_all([&](u32 index) { return from[index]; },
+                  [&](u32 index, const auto& words) { runs[index].put(p.epilogue.c, words); });
+    });
+  }
+};
+
+}  // namespace matmux::comm

@@ -1,0 +1,82 @@
+// What the host and the kernels of an all-reduce share.
+#pragma once
+
+#include "matmux/device/common/epilogue.hpp"
+
+namespace matmux::comm {
+
+constexpr int kMostRanks = 8;  ///< that map each other's memory
+constexpr int kMostBlocks = 128;
+constexpr int kThreads = 512;
+
+/// A thread takes a run of neighbours along a row at a time. In the buffers, rows are padded to whole runs.
+constexpr int kRunBytes = 16;
+
+/// A signature is a hash of all that the ranks of a call must agree on.
+constexpr int kSignatureBits = 24;
+
+/// Where a sum is left to another library, so many floats go before it: the signature's bits, which then add
+/// up to all or nothing.
+constexpr int kHeaderFloats = 32;
+
+MATMUX_FN constexpr float header_value(u32 signature, int index) { return float(signature >> index & 1); }
+
+enum class Cause : u8 { none, missing, mismatch, nccl };
+
+struct alignas(4) Fault {
+  static constexpr u8 kUnknown = 0xff;
+
+  Cause cause = Cause::none;
+  u8 culprit = kUnknown;  ///< the rank that did not come, or came with another call
+  u8 witness = kUnknown;  ///< the rank that saw it
+  u8 unused = 0;
+};
+
+/// In the host's memory.
+struct Report {
+  u32 fault;      ///< the bits of a Fault
+  u32 in_flight;  ///< the number of the call that is waiting for NCCL, or zero
+};
+
+/// The start of each rank's shared memory. It begins as zeros.
+struct Control {
+  /// By the call's parity, the meeting, the block and the sender: the call's number, above its signature.
+  u64 arrivals[2][2][kMostBlocks][kMostRanks];
+  /// The same for all blocks, but each has its own to count on. Graphs replay, so the host cannot count.
+  u64 calls[kMostBlocks];
+  u32 fault;
+};
+
+/// The part of c that one launch makes.
+struct Piece {
+  int row, col, rows, cols;
+};
+
+struct Params {
+  u8* memory[kMostRanks];  ///< each rank's
+  u8* multicast;           ///< all of them at once
+  Report* report;
+  u64 timeout_ns;
+  int rank, ranks;
+  u32 signature;
+  // Offsets into that memory.
+  u32 terms;           ///< under swiglu, all of the piece's gates, and then all of its ups
+  u32 terms_when_odd;  ///< in calls of an odd number
+  u32 results;
+  Piece piece;
+  Strided<const void> x;  ///< the whole of this rank's terms; null if they are in place already
+  DType x_type;
+  EpilogueParams epilogue;
+};
+
+/// The steps that follow a sum over ranks. Scales differ between ranks, so they come before it.
+struct StepsAfterSum {
+  static constexpr Knowledge knowledge = Knowledge::all;
+  static MATMUX_FN Steps of(const EpilogueParams& params) {
+    Steps steps = params.steps;
+    steps.token_scale = steps.channel_scale = false;
+    return steps;
+  }
+};
+
+}  // namespace matmux::comm

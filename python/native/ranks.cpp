@@ -1,0 +1,95 @@
+// A Communicator over an engine that is written in Python.
+#include "python/native/ranks.hpp"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <cmath>
+#include <cstring>
+
+#include "python/native/bindings.hpp"
+
+namespace matmux::python {
+namespace {
+
+using namespace nb::literals;
+
+template <class Call>
+void in_python(const Call& call) {
+  const nb::gil_scoped_acquire locked;
+  try {
+    call();
+  } catch (const nb::python_error& error) {
+    fail(ErrorKind::device, "the process group raised {}", nb::repr(error.value()).c_str());
+  }
+}
+
+/// The library copies an engine without the GIL, so the functions are shared, and not counted again.
+Engine engine_of(int rank, int size, const nb::callable& all_gather, const nb::callable& all_reduce) {
+  return {rank, size,
+          [gather = std::make_shared<nb::callable>(all_gather)](std::span<const std::byte> own,
+                                                                std::span<std::byte> all) {
+            in_python([&] {
+              const nb::bytes gathered((*gather)(nb::bytes(own.data(), own.size())));
+              if (gathered.size() != all.size())
+                fail(ErrorKind::argument, "all_gather must give {} bytes, but it gave {}", all.size(),
+                     gathered.size());
+              std::memcpy(all.data(), gathered.data(), all.size());
+            });
+          },
+          [reduce = std::make_shared<nb::callable>(all_reduce)](std::span<float> values) {
+            in_python([&] {
+              (*reduce)(nb::steal(PyMemoryView_FromMemory(reinterpret_cast<char*>(values.data()),
+                                                          Py_ssize_t(values.size_bytes()), PyBUF_WRITE)));
+            });
+          }};
+}
+
+Path path_named(std::string_view name) {
+  for (const Path path : {Path::multimem, Path::peer, Path::nccl, Path::host}) {
+    if (name == matmux::name_of(path)) return path;
+  }
+  fail(ErrorKind::argument, "Communicator: path must be one of multimem, peer, nccl, host, but it is '{}'",
+       name);
+}
+
+/// `like` is an array on the rank's device.
+void construct(Ranks* ranks, nb::handle like, int rank, int size, const nb::callable& all_gather,
+               const nb::callable& all_reduce, std::optional<std::string_view> path, double timeout,
+               std::size_t buffer_bytes, bool narrow_products) {
+  Site site("Communicator", "device", like);
+  if (!(std::abs(timeout) < 1e12))
+    fail(ErrorKind::argument, "Communicator: the timeout must be from 1 ms to a year, but it is {} s",
+         timeout);
+  const CommunicatorOptions options{path ? std::optional(path_named(*path)) : std::nullopt,
+                                    std::chrono::milliseconds(std::llround(timeout * 1e3)), buffer_bytes,
+                                    narrow_products};
+  const Engine engine = engine_of(rank, size, all_gather, all_reduce);
+  site.run([&](const Context& context, Stream, Allocator*) {
+    new (ranks) Ranks(Communicator(context, engine, options), site.first().device());
+  });
+}
+
+}  // namespace
+
+void bind_ranks(nb::module_& module) {
+  nb::class_<Ranks>(module, "Communicator")
+      .def("__init__", &construct, "like"_a, "rank"_a, "size"_a, "all_gather"_a, "all_reduce"_a,
+           "path"_a.none(), "timeout"_a, "buffer_bytes"_a, "narrow_products"_a)
+      .def_prop_ro("rank", [](const Ranks& ranks) { return ranks.communicator.rank(); })
+      .def_prop_ro("size", [](const Ranks& ranks) { return ranks.communicator.size(); })
+      .def_prop_ro("path", [](const Ranks& ranks) { return matmux::name_of(ranks.communicator.path()); })
+      .def_prop_ro("passed_over", [](const Ranks& ranks) { return ranks.communicator.passed_over(); })
+      .def(
+          "check",
+          [](Ranks& ranks) {
+            const nb::gil_scoped_release unlocked;
+            const std::lock_guard lock(ranks.mutex);
+            ranks.communicator.check();
+          },
+          "Raises RuntimeError if, in a call that has run, a rank was missing or made another call.");
+}
+
+}  // namespace matmux::python

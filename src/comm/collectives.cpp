@@ -35,7 +35,7 @@ u32 signature_of(const EpilogueParams& p, DType terms, bool follows_product) {
   const Steps& s = p.steps;
   u32 hash = 0;
   for (const int field : {p.m, p.n, int(terms), int(s.out), int(follows_product), int(s.has_bias),
-                          int(s.activation), int(s.has_residual)})
+                          int(s.activation), int(s.has_residual), int(s.has_out_scale)})
     hash = (hash + field) * 0x9e3779b1;
   return hash % (1U << comm::kSignatureBits);
 }

@@ -1,9 +1,8 @@
-"""Ranks that are processes, joined by torch.distributed on loopback. Each runs this file as its program."""
+"""Ranks that are processes, joined by torch.distributed on loopback."""
 
 import copy
+import multiprocessing
 import os
-import subprocess
-import sys
 import time
 
 import pytest
@@ -128,7 +127,10 @@ def faults_are_errors(device, path):
 
 
 def main(store, backend, device, path, rank, size):
-    dist.init_process_group(backend, f"file://{store}", rank=int(rank), world_size=int(size))
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    # NCCL refuses two ranks on one GPU, unless it takes them for two machines.
+    os.environ["NCCL_HOSTID"] = f"rank{rank}"
+    dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=size)
     torch.manual_seed(0)
     demanded = "nccl" if path == "nccl" else None
     with torch.inference_mode():
@@ -153,23 +155,17 @@ def main(store, backend, device, path, rank, size):
     ],
 )
 def test_ranks(tmp_path, backend, device, path, size):
-    if device != "cpu" and not torch.cuda.is_available():
+    if device != "cpu" and torch.cuda.device_count() == 0:  # is_available() would spoil CUDA for forks
         pytest.skip("needs a GPU")
-    loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-    command = [sys.executable, __file__, tmp_path / "store", backend, device, path]
+    # Forks, so that PyTorch is imported once.
+    fork = multiprocessing.get_context("fork")
     ranks = [
-        # NCCL refuses two ranks on one GPU, unless it takes them for two machines.
-        subprocess.Popen(
-            [*command, str(rank), str(size)], env=os.environ | loopback | {"NCCL_HOSTID": f"rank{rank}"}
-        )
+        fork.Process(target=main, args=(tmp_path / "store", backend, device, path, rank, size))
         for rank in range(size)
     ]
-    try:
-        assert [rank.wait(120) for rank in ranks] == [0] * size
-    finally:
-        for rank in ranks:
-            rank.kill()
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join(120)
+        rank.kill()
+    assert [rank.exitcode for rank in ranks] == [0] * size

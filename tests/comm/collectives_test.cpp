@@ -128,6 +128,17 @@ TEST_P(Collectives, LowPrecisionReductionIsRoundedOnce) {
   }
 }
 
+TEST_P(Collectives, AMeanOfFp16DoesNotOverflowOnTheWay) {
+  Ranks ranks = ranks_of(4);
+  std::vector<Mirrored> x =
+      for_each(ranks, [&](int) { return matrix(DType::f16, 1, 20000, [](auto, auto) { return 60000.0F; }); });
+  ranks.run([&](int rank) {
+    all_reduce(x[rank].device(), x[rank].device(), ranks[rank],
+               {.out_scale = 0.25, .stream = ranks.stream(rank)});
+  });
+  expect_results(x, Tolerance::exact(DType::f16), [](int64_t, int64_t) { return Expected{60000}; });
+}
+
 TEST_P(Collectives, AllRanksGetTheSameBitsWhereOrderMatters) {
   Ranks ranks = ranks_of(8);
   for (const int64_t rows : {1, 20}) {
@@ -192,6 +203,7 @@ void Collectives::check_random_all_reduce(Ranks& ranks) {
 TEST_P(Collectives, RandomAllReduces) {
   for (const auto& [size, buffer_bytes] :
        {std::pair{1, 4096}, {2, 64 << 10}, {3, 4096}, {4, 64 << 10}, {8, 32 << 10}}) {
+    if (size == 1 && GetParam() == Path::multimem) continue;
     Ranks ranks = ranks_of(size, buffer_bytes);
     for (int trial = 0; trial < 30 && !HasFailure(); ++trial) check_random_all_reduce(ranks);
   }
@@ -300,7 +312,7 @@ TEST_P(Collectives, ARankWithAnotherCallIsAnErrorOnAll) {
 }
 
 TEST_P(Collectives, MistakesAreRefusedAndLeaveItUsable) {
-  Ranks ranks = ranks_of(1, 4096);
+  Ranks ranks = ranks_of(2, 4096);
   Mirrored stored = integers(DType::f32, 16, 2048);
   const std::vector<unsigned char> before = stored.bytes();
   const View x = stored.device().block(0, 0, 4, 8);

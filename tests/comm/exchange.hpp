@@ -20,12 +20,12 @@ class Exchange {
 
   void all_gather(int rank, std::span<const std::byte> own, std::span<std::byte> all) {
     std::byte* next = all.data();
-    for (const Bytes& given : swap(rank, own)) next = std::copy(given.begin(), given.end(), next);
+    for (const Bytes& given : trade(rank, own)) next = std::copy(given.begin(), given.end(), next);
   }
 
   /// Like a real library, it does not notice sizes that differ.
   void all_reduce(int rank, std::span<float> values) {
-    const std::vector<Bytes> all = swap(rank, std::as_bytes(values));
+    const std::vector<Bytes> all = trade(rank, std::as_bytes(values));
     std::fill(values.begin(), values.end(), 0.0F);
     for (const Bytes& given : all) {
       const auto* terms = reinterpret_cast<const float*>(given.data());
@@ -45,7 +45,7 @@ class Exchange {
  private:
   using Bytes = std::vector<std::byte>;
 
-  std::vector<Bytes> swap(int rank, std::span<const std::byte> own) {
+  std::vector<Bytes> trade(int rank, std::span<const std::byte> own) {
     std::unique_lock lock(mutex_);
     filling_[rank].assign(own.begin(), own.end());
     const long round = arrivals_++ / size();

@@ -69,8 +69,7 @@ TEST_P(Stress, EverySumIsRight) {
   const int size = std::get<int>(GetParam());
   Ranks ranks(context(), size, {std::get<Path>(GetParam()), std::chrono::seconds(5), kBufferBytes});
   const jit::Source source{"between_calls", kBetweenCalls, cuda::dialect(context().device()).flags};
-  const Kernel between_calls =
-      first_gpu().kernel(source, [&] { return cuda::nvrtc().compile(source).binary; });
+  Kernel between_calls = first_gpu().kernel(source, [&] { return cuda::nvrtc().compile(source).binary; });
   const Mirrored identity =
       matrix(DType::bf16, kCols, kCols, [](auto row, auto col) { return float(row == col); });
   // For each rank: x, c, and the counts of calls and errors.

@@ -135,6 +135,13 @@ class DirectRoute final : public GpuRoute {
     });
   }
 
+  /// The switch rounds a sum to the type of its terms. A wider result would show that, as would an FP16 sum
+  /// that overflows before it is scaled.
+  [[nodiscard]] bool suits_switch(DType terms, const Steps& steps) const {
+    return has_switch_ && size_of(steps.out) <= size_of(terms) &&
+           !(terms == DType::f16 && steps.has_out_scale);
+  }
+
   void launch(const Reduction& reduction, int shots, std::chrono::nanoseconds timeout) {
     const cuda::CudaQueue queue(gpu_, reduction.stream, reduction.pdl);
     Params params = params_for(reduction, queue);
@@ -145,14 +152,15 @@ class DirectRoute final : public GpuRoute {
     params.timeout_ns = timeout.count();
 
     const DType terms = reduction.x.type;
-    const bool by_switch = has_switch_ && size_of(reduction.epilogue.steps.out) <= size_of(terms);
     const std::int64_t runs = ceil_div(runs_in(reduction, terms), shots == 2 ? common_.ranks : 1);
     Grid grid{std::min<std::int64_t>(ceil_div(runs, kThreads), census_.most_blocks), kThreads};
     if (reduction.beside_product) {  // in pairs, so that the product's clusters fit in what is left
       grid.blocks = census_.blocks_beside_product;
       grid.cluster_size = 2;
     }
-    const Method method = shots == 1 ? one_shot : by_switch ? two_shots_by_switch : two_shots;
+    const Method method = shots == 1                                      ? one_shot
+                          : suits_switch(terms, reduction.epilogue.steps) ? two_shots_by_switch
+                                                                          : two_shots;
     queue.enqueue(kernel(method, terms), grid, &params, &kNoHooks);
   }
 

@@ -4,10 +4,10 @@
 
 namespace matmux::python {
 
-/// Communicator.
+/// Communicator and all_reduce.
 void bind_ranks(nb::module_& module);
 
-/// matmul, quantize and all_reduce.
+/// matmul and quantize.
 void bind_products(nb::module_& module);
 
 /// explain, prepare and tune.

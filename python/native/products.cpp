@@ -1,110 +1,14 @@
-// Python's arguments, as the library's views and options.
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string_view.h>
-
-#include <algorithm>
-
+// matmul and quantize.
 #include "matmux/matmux.hpp"
+#include "python/native/arguments.hpp"
 #include "python/native/bindings.hpp"
-#include "python/native/site.hpp"
+#include "python/native/ranks.hpp"
 #include "support/fail.hpp"
 
 namespace matmux::python {
 namespace {
 
 using namespace nb::literals;
-using Text = std::optional<std::string_view>;
-
-template <class Enum>
-Enum pick(const Site& site, std::string_view argument, std::string_view word,
-          std::initializer_list<std::pair<std::string_view, Enum>> choices) {
-  for (const auto& [name, value] : choices) {
-    if (name == word) return value;
-  }
-  std::string names;
-  for (const auto& choice : choices) names.append(names.empty() ? "" : ", ").append(choice.first);
-  fail(ErrorKind::argument, "{}: {} must be one of {}, but it is '{}'", site.operation(), argument, names,
-       word);
-}
-
-Pdl pdl_from(const Site& site, Text word) {
-  if (!word) return Pdl::automatic;
-  return pick<Pdl>(
-      site, "pdl", *word,
-      {{"off", Pdl::off}, {"on", Pdl::on}, {"at_beginning", Pdl::at_beginning}, {"no_wait", Pdl::no_wait}});
-}
-
-void require_dimensions(const Site& site, const Array& array, std::size_t fewest, std::size_t most) {
-  if (array.shape().size() < fewest || array.shape().size() > most) {
-    fail(ErrorKind::argument, "{}: {} must have {} {} dimension(s), but it is {}", site.operation(),
-         array.name(),
-         fewest == most                  ? "exactly"
-         : array.shape().size() < fewest ? "at least"
-                                         : "at most",
-         array.shape().size() < fewest ? fewest : most, text_of(array.shape()));
-  }
-}
-
-/// The first array, whose leading dimensions count the tokens.
-View tokens_of(Site& site) {
-  require_dimensions(site, site.first(), 1, SIZE_MAX);
-  return site.first().matrix();
-}
-
-View matrix_of(Site& site, Array& array, std::size_t fewest_dimensions = 0) {
-  require_dimensions(site, array, fewest_dimensions, 2);
-  return array.matrix();
-}
-
-/// A row for each token, and so many columns.
-std::vector<std::int64_t> per_token(Site& site, std::int64_t cols) {
-  std::vector<std::int64_t> shape(site.first().shape().begin(), site.first().shape().end());
-  shape.back() = cols;
-  return shape;
-}
-
-View require_per_token(Site& site, Array& array, std::int64_t cols) {
-  if (array.shape().empty() || array.shape().back() != cols ||
-      !std::ranges::equal(array.leading(), site.first().leading())) {
-    fail(ErrorKind::argument, "{}: {} must be {}, as {} is {}, but it is {}", site.operation(), array.name(),
-         text_of(per_token(site, cols)), site.first().name(), text_of(site.first().shape()),
-         text_of(array.shape()));
-  }
-  return array.matrix();
-}
-
-/// Python's and NumPy's plain numbers.
-std::optional<double> number_from(nb::handle object) {
-  if (nb::hasattr(object.type(), "__len__") || !nb::hasattr(object.type(), "__float__")) return std::nullopt;
-  return nb::cast<double>(nb::float_(object));
-}
-
-Scale scale_from(Site& site, std::string_view name, nb::handle object, bool is_of_tokens = false) {
-  if (object.is_none()) return {};
-  if (const std::optional<double> number = site.is_like_first(object) ? std::nullopt : number_from(object))
-    return *number;
-  Array& array = site.input(name, object);
-  const Shape shape = array.shape();
-  if (!is_of_tokens) return matrix_of(site, array);
-  if (shape.size() > 2) return require_per_token(site, array, shape.back());
-  // A vector has a scale for each token, unless the tokens are one vector themselves.
-  return shape.size() == 1 && site.first().shape().size() > 1 ? array.matrix().transposed() : array.matrix();
-}
-
-Options steps_from(Site& site, std::int64_t n, nb::handle bias, nb::handle residual, Text activation) {
-  Options options;
-  if (activation) options.activation = parse_activation(*activation);
-  if (!bias.is_none()) options.bias = matrix_of(site, site.input("bias", bias));
-  if (!residual.is_none()) {
-    options.residual = require_per_token(site, site.input("residual", residual),
-                                         options.activation == Activation::swiglu ? n / 2 : n);
-  }
-  return options;
-}
-
-std::int64_t result_cols(const ConstView& b, const Options& options) {
-  return options.activation == Activation::swiglu ? b.cols / 2 : b.cols;
-}
 
 void require_inner_match(Site& site, const ConstView& a, const Array& stored, const ConstView& b) {
   if (a.cols == b.rows) return;
@@ -134,12 +38,19 @@ DType result_type(DType input, const Options& o, nb::handle out_dtype, bool has_
                                    !o.epilogue.empty() || !o.sink.empty());
 }
 
+/// Without ranks, it is an ordinary product.
+void multiply_among(Ranks* ranks, Site& site, const View& c, const ConstView& a, const ConstView& b,
+                    const Context& context, const Options& options) {
+  if (ranks == nullptr) return matmul(c, a, b, context, options);
+  ranks->use(site, [&](Communicator& communicator) { matmul_all_reduce(c, a, b, communicator, options); });
+}
+
 nb::object multiply(nb::handle a_object, nb::handle b_object, nb::handle out, nb::handle out_dtype,
                     nb::handle scale_a, nb::handle scale_b, nb::handle bias, nb::handle residual,
                     Text activation, nb::handle out_scale, std::optional<int> split_k, Text pdl,
                     bool constant_b, bool fast_accum, bool tf32, Text epilogue, Text sink,
-                    const std::optional<nb::dict>& buffers, Text config) {
-  Site site("matmul", "a", a_object);
+                    const std::optional<nb::dict>& buffers, Text config, Ranks* ranks) {
+  Site site(ranks != nullptr ? "matmul_all_reduce" : "matmul", "a", a_object);
   const View a = tokens_of(site);
   Array& b_array = site.input("b", b_object);
   const View b = matrix_of(site, b_array, 2);
@@ -163,7 +74,7 @@ nb::object multiply(nb::handle a_object, nb::handle b_object, nb::handle out, nb
   if (options.pdl == Pdl::no_wait && (out.is_none() || site.has_copies())) options.pdl = Pdl::on;
 
   const bool has_scale = !(scale_a.is_none() && scale_b.is_none() && out_scale.is_none());
-  View c{nullptr, result_type(a.type, options, out_dtype, has_scale), a.rows, result_cols(b, options)};
+  View c{nullptr, result_type(a.type, options, out_dtype, has_scale), a.rows, result_cols(b.cols, options)};
   nb::object result = nb::none();
   if (!out.is_none()) {
     Array& given = site.output("out", out);
@@ -181,7 +92,7 @@ nb::object multiply(nb::handle a_object, nb::handle b_object, nb::handle out, nb
   site.run([&](const Context& context, Stream stream, Allocator* allocator) {
     options.stream = stream;
     options.allocator = allocator;
-    matmul(c, a, b, context, options);
+    multiply_among(ranks, site, c, a, b, context, options);
   });
   return result;
 }
@@ -201,11 +112,7 @@ struct Quantized {
                          "scale", scale_shape(site, k), DType::f32,
                          options.granularity == Granularity::group ? Order::tokens_first : Order::packed)),
         q(values.matrix()),
-        scale(scales.matrix()) {
-    if (options.static_scale && options.granularity != Granularity::tensor)
-      fail(ErrorKind::argument, "{}: a given scale needs granularity='tensor', but it is '{}'",
-           site.operation(), granularity);
-  }
+        scale(scales.matrix()) {}
 
   [[nodiscard]] std::vector<std::int64_t> scale_shape(Site& site, std::int64_t k) const {
     if (options.granularity == Granularity::tensor) return {};
@@ -241,7 +148,7 @@ nb::tuple quantize_tokens(nb::handle x_object, std::string_view granularity, nb:
 
 nb::object quantized_linear(nb::handle x_object, nb::handle weight, nb::handle weight_scale,
                             std::string_view granularity, nb::handle input_scale, nb::handle bias,
-                            nb::handle residual, Text activation) {
+                            nb::handle residual, Text activation, Ranks* ranks) {
   Site site("Linear", "input", x_object);
   const View x = tokens_of(site);
   Array& stored = site.input("weight", weight);
@@ -256,13 +163,13 @@ nb::object quantized_linear(nb::handle x_object, nb::handle weight, nb::handle w
   // The product cannot start until the quantiser has seen all earlier work complete, whatever wrote the
   // weight.
   options.constant_b = true;
-  Array& result = site.new_output("out", per_token(site, result_cols(b, options)), x.type);
+  Array& result = site.new_output("out", per_token(site, result_cols(b.cols, options)), x.type);
   const View c = result.matrix();
   site.run([&](const Context& context, Stream stream, Allocator* allocator) {
     options.stream = stream;
     options.allocator = allocator;
     a.enqueue(x, context, stream);
-    matmul(c, a.q, b, context, options);
+    multiply_among(ranks, site, c, a.q, b, context, options);
   });
   return result.object();
 }
@@ -276,7 +183,7 @@ void bind_products(nb::module_& module) {
       "residual"_a = nb::none(), "activation"_a = nb::none(), "out_scale"_a = nb::none(),
       "split_k"_a = nb::none(), "pdl"_a = nb::none(), "constant_b"_a = false, "fast_accum"_a = false,
       "tf32"_a = false, "epilogue"_a = nb::none(), "sink"_a = nb::none(), "buffers"_a = nb::none(),
-      "config"_a = nb::none(),
+      "config"_a = nb::none(), "communicator"_a = nb::none(),
       "(activation(scale_a * scale_b * (a @ b) + bias) + residual) * out_scale, rounded once.\n\n"
       "a is (..., K) and b is (K, N), with any strides; a weight stored (N, K) is passed as weight.T.\n"
       "On a GPU the call is enqueued on PyTorch's current stream.");
@@ -287,7 +194,8 @@ void bind_products(nb::module_& module) {
              "'group' of 128.\n\n"
              "q is float8_e4m3fn unless dtype says otherwise. With norm_weight, RMSNorm comes first.");
   module.def("quantized_linear", &quantized_linear, "input"_a, "weight"_a, "weight_scale"_a, "granularity"_a,
-             "input_scale"_a.none(), "bias"_a.none(), "residual"_a.none(), "activation"_a.none());
+             "input_scale"_a.none(), "bias"_a.none(), "residual"_a.none(), "activation"_a.none(),
+             "communicator"_a = nb::none());
   module.def(
       "default_out_dtype",
       [](nb::handle dtype, bool has_steps) {

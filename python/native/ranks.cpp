@@ -1,14 +1,13 @@
-// A Communicator over an engine that is written in Python.
+// A Communicator over an engine that is written in Python, and all_reduce.
 #include "python/native/ranks.hpp"
 
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include <cmath>
 #include <cstring>
 
+#include "python/native/arguments.hpp"
 #include "python/native/bindings.hpp"
 
 namespace matmux::python {
@@ -72,6 +71,30 @@ void construct(Ranks* ranks, nb::handle like, int rank, int size, const nb::call
   });
 }
 
+nb::object sum_over_ranks(nb::handle x_object, Ranks& ranks, nb::handle out, nb::handle out_dtype,
+                          nb::handle bias, nb::handle residual, Text activation, nb::handle out_scale,
+                          Text pdl) {
+  Site site("all_reduce", "x", x_object);
+  const View x = tokens_of(site);
+  const Options steps = steps_from(site, x.cols, bias, residual, activation);
+  const Scale factor = scale_from(site, "out_scale", out_scale);
+  const Pdl level = pdl_from(site, pdl);
+  const DType type = out_dtype.is_none() ? x.type : dtype_from("all_reduce", "out_dtype", out_dtype);
+  const std::int64_t cols = result_cols(x.cols, steps);
+  Array& result =
+      out.is_none() ? site.new_output("out", per_token(site, cols), type) : site.output("out", out);
+  if (!out_dtype.is_none() && result.type() != type)
+    fail(ErrorKind::type, "all_reduce: out is {}, but out_dtype is {}", name_of(result.type()),
+         name_of(type));
+  const View c = require_per_token(site, result, cols);
+  site.run([&](const Context&, Stream stream, Allocator*) {
+    ranks.use(site, [&](Communicator& communicator) {
+      all_reduce(c, x, communicator, {steps.bias, steps.residual, steps.activation, factor, level, stream});
+    });
+  });
+  return result.object();
+}
+
 }  // namespace
 
 void bind_ranks(nb::module_& module) {
@@ -90,6 +113,10 @@ void bind_ranks(nb::module_& module) {
             ranks.communicator.check();
           },
           "Raises RuntimeError if, in a call that has run, a rank was missing or made another call.");
+  module.def("all_reduce", &sum_over_ranks, "x"_a.none(), "communicator"_a, nb::kw_only(),
+             "out"_a = nb::none(), "out_dtype"_a = nb::none(), "bias"_a = nb::none(),
+             "residual"_a = nb::none(), "activation"_a = nb::none(), "out_scale"_a = nb::none(),
+             "pdl"_a = nb::none());
 }
 
 }  // namespace matmux::python

@@ -64,6 +64,8 @@ class AllReduce {
   }
 
   static MATMUX_DEVICE void copy_in(const Params& p, const OwnRuns& runs, u32 terms, int halves) {
+    if (const void* packed = runs.template start_if_packed<T>(p.x); packed != nullptr && halves == 1)
+      return runs.template copy_packed<T>(p.memory[p.rank] + terms, packed);
 #pragma unroll 1
     for (int half = 0; half < halves; ++half) {
       auto* to = reinterpret_cast<RunWords*>(p.memory[p.rank] + terms) + half * runs.size();
@@ -76,6 +78,8 @@ class AllReduce {
   static MATMUX_DEVICE void copy_out(const Params& p, const OwnRuns& runs) {
     with_bits_of(p.epilogue.steps.out, [&]<class Bits>(Bits) {
       const auto* from = reinterpret_cast<const Words<Bits, kWidth>*>(p.memory[p.rank] + p.results);
+      if (void* packed = runs.template start_if_packed<Bits>(p.epilogue.c))
+        return runs.template copy_packed<Bits>(packed, from);
       runs.in_all([&](u32 index) { return from[index]; },
                   [&](u32 index, const auto& words) { runs[index].put(p.epilogue.c, words); });
     });

@@ -99,42 +99,69 @@ class Runs {
   MATMUX_DEVICE void in_slice(int slice, const Load& load, const Use& use) const {
     const u32 end = lesser(size_, (slice + 1) * slice_);
 #pragma unroll 1
-    for (u32 first = slice * slice_ + own_first(); first < end; first += kBatch * stride())
-      batch<kBatch>(first, stride(), end, load, use);
+    for (u32 index = slice * slice_ + own_first(); index < end;) {
+      decltype(load(index)) values[kBatch] = {};
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (index + i * stride() < end) values[i] = load(index + i * stride());
+      }
+      // The values move down a queue of registers, so that `use`, which may be long, is compiled once.
+#pragma unroll 1
+      for (int turn = 0; turn < kBatch && index < end; ++turn, index += stride()) {
+        use(index, values[0]);
+#pragma unroll
+        for (int i = 1; i < kBatch; ++i) values[i - 1] = values[i];
+      }
+    }
   }
 
   /// Likewise in every slice.
   template <class Load, class Use>
   MATMUX_DEVICE void in_all(const Load& load, const Use& use) const {
-    if constexpr (kSlices <= 2) {
 #pragma unroll 1
-      for (int slice = 0; slice < kSlices; ++slice) in_slice<4>(slice, load, use);
-    } else {
+    for (int slice = 0; slice < kSlices; ++slice) in_slice<4>(slice, load, use);
+  }
+
+  /// The piece's first run in a matrix of T, if the others follow it as they do in a buffer; else null.
+  template <class T, class Void>
+  MATMUX_DEVICE Void* start_if_packed(const Strided<Void>& matrix) const {
+    Void* start = matrix.template at<Choose<kSame<Void, void>, T, const T>>(piece_.row, piece_.col);
+    const bool is_packed = matrix.col_stride == 1 && (piece_.rows == 1 || matrix.row_stride == piece_.cols);
+    const bool is_aligned =
+        piece_.cols % kWidth == 0 && reinterpret_cast<u64>(start) % (kWidth * sizeof(T)) == 0;
+    return is_packed && is_aligned ? start : nullptr;
+  }
+
+  /// This thread's runs in every slice. With no rows to find, a few SMs copy at the speed of their loads.
+  template <class T>
+  MATMUX_DEVICE void copy_packed(void* to, const void* from) const {
+    using Unit = Words<T, kWidth>;
+    constexpr int depth = 8;
+    const auto copy = [&](u32 first, u32 step, u32 end) {
+      Unit units[depth];
+#pragma unroll
+      for (int i = 0; i < depth; ++i) {
+        if (first + i * step < end) units[i] = static_cast<const Unit*>(from)[first + i * step];
+      }
+#pragma unroll
+      for (int i = 0; i < depth; ++i) {
+        if (first + i * step < end) static_cast<Unit*>(to)[first + i * step] = units[i];
+      }
+    };
+    static_assert(kSlices <= depth);
+    if (slice_ <= stride()) return own_first() < slice_ ? copy(own_first(), slice_, size_) : void();
 #pragma unroll 1
-      for (u32 first = own_first(); first < slice_; first += stride())
-        batch<kSlices>(first, slice_, size_, load, use);
+    for (u32 begin = 0; begin < size_; begin += slice_) {
+      const u32 end = lesser(size_, begin + slice_);
+#pragma unroll 1
+      for (u32 first = begin + own_first(); first < end; first += depth * stride())
+        copy(first, stride(), end);
     }
   }
 
  private:
   static MATMUX_DEVICE u32 own_first() { return blockIdx.x * kThreads + threadIdx.x; }
   static MATMUX_DEVICE u32 stride() { return gridDim.x * kThreads; }
-
-  /// The values move down a queue of registers, so that `use`, which may be long, is compiled once.
-  template <int kBatch, class Load, class Use>
-  static MATMUX_DEVICE void batch(u32 index, u32 step, u32 end, const Load& load, const Use& use) {
-    decltype(load(index)) values[kBatch] = {};
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      if (index + i * step < end) values[i] = load(index + i * step);
-    }
-#pragma unroll 1
-    for (int turn = 0; turn < kBatch && index < end; ++turn, index += step) {
-      use(index, values[0]);
-#pragma unroll
-      for (int i = 1; i < kBatch; ++i) values[i - 1] = values[i];
-    }
-  }
 
   const Piece& piece_;
   u32 across_, size_, slice_;

@@ -132,6 +132,8 @@ def main(store, backend, device, path, rank, size):
     os.environ["NCCL_HOSTID"] = f"rank{rank}"
     dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=size)
     torch.manual_seed(0)
+    if device == "cpu":
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     demanded = "nccl" if path == "nccl" else None
     with torch.inference_mode():
         communicator = Communicator(device=device or None, path=demanded, buffer_bytes=1 << 20)

@@ -260,7 +260,8 @@ def test_prepare_refuses_what_no_call_could_be():
 def test_the_stubs_name_the_arguments_that_the_functions_take():
     stub = ast.parse(Path(matmux.__file__).with_name("_native.pyi").read_text())
     stubs = {node.name: node.args for node in stub.body if isinstance(node, ast.FunctionDef)}
-    assert set(stubs) == {name for name in dir(matmux._native) if not name.startswith("_")}
+    classes = {node.name for node in stub.body if isinstance(node, ast.ClassDef) and node.name[0] != "_"}
+    assert {*stubs, *classes} == {name for name in dir(matmux._native) if not name.startswith("_")}
     for name, arguments in stubs.items():
         signature = getattr(matmux._native, name).__doc__.splitlines()[0]
         real = ast.parse(f"def {signature}: ...").body[0].args

@@ -81,6 +81,16 @@ def sums_are_fp32_at_every_size(communicator):
             all_reduce(x.cpu(), communicator)
 
 
+def a_large_product_is_summed_in_pieces(communicator):
+    a, b, residual = (
+        small(*shape).to(communicator.device, BF16) for shape in ((4100, K), (K, 4096), (4100, 4096))
+    )
+    share = K // communicator.size
+    own = slice(communicator.rank * share, (communicator.rank + 1) * share)
+    y = matmul_all_reduce(a[:, own], b[own], communicator, residual=residual)
+    assert torch.equal(y, (a.float() @ b.float() + residual).to(BF16))
+
+
 def calls_are_traced_and_replayed(communicator):
     wide = RowParallelLinear.from_linear(nn.Linear(K, N, dtype=BF16), communicator)
     narrow = copy.deepcopy(wide).quantize_()
@@ -141,6 +151,8 @@ def main(store, backend, device, path, rank, size):
         a_layer_equals_the_unsharded_one(communicator)
         an_fp8_checkpoint_is_cut_with_its_scales(communicator)
         sums_are_fp32_at_every_size(communicator)
+        if device != "cpu":
+            a_large_product_is_summed_in_pieces(Communicator(device=device or None, path=demanded))
         if communicator.size > 1:
             faults_are_errors(device, demanded)
         calls_are_traced_and_replayed(communicator)

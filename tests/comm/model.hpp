@@ -14,9 +14,19 @@
 
 namespace matmux::test::model {
 
-/// Each access takes the members in an order of its own, and some are late.
+/// Each access takes the members in an order of its own, and some are late. On any path, some warps also
+/// dawdle between the first meeting and their loads, for longer than a peer takes to start its next product.
 inline constexpr const char* kInstructions = R"(
 #include "matmux/device/comm/fabric.cuh"
+#include "matmux/device/simt/overlap.cuh"
+namespace matmux::simt {
+MATMUX_DEVICE void release_and_dawdle() {
+  release_next_kernel();
+  if ((u32(clock64()) * 0x9e3779b1 >> 8) % 256 == 0) __nanosleep(100000);
+}
+}
+#define release_next_kernel release_and_dawdle
+
 namespace matmux {
 struct ModelInstructions {
   template <class Visit>

@@ -130,7 +130,7 @@ class DirectRoute final : public GpuRoute {
       jit::Source source =
           all_reduce_source(backend.device(), terms, common_.ranks, method == one_shot ? 1 : 2,
                             method == two_shots_by_switch ? fabric : "");
-      if (model && method == two_shots_by_switch) source.text.insert(0, model->source);
+      if (model) source.text.insert(0, model->source);
       kernel(method, terms) = cuda::load_kernel(backend, source);
     });
   }

@@ -11,7 +11,7 @@ namespace matmux::comm {
 struct SwitchModel {
   MemoryCalls calls;
   std::string fabric;  ///< a type like Switch<MultimemInstructions>
-  std::string source;  ///< that defines it
+  std::string source;  ///< that defines it, and goes before every kernel
 };
 
 /// For the communicators that are made from now on. It is empty outside tests.

@@ -139,7 +139,7 @@ class DirectRoute final : public GpuRoute {
   /// that overflows before it is scaled.
   [[nodiscard]] bool suits_switch(DType terms, const Steps& steps) const {
     return has_switch_ && size_of(steps.out) <= size_of(terms) &&
-           !(terms == DType::f16 && steps.has_out_scale);
+           (terms != DType::f16 || !steps.has_out_scale);
   }
 
   void launch(const Reduction& reduction, int shots, std::chrono::nanoseconds timeout) {

@@ -108,6 +108,11 @@ MATMUX_DEVICE void send(void* address, const Values& values) {
 template <class T, int kSize>
 constexpr int kWidthFor = kSize % kPacked<T> == 0 ? kPacked<T> : 1;
 
+template <Instruction kInstruction, class T, int kSize, Op kOp, Scope kScope, Consistency kConsistency,
+          class Sum = T>
+using PackedForm =
+    Form<kInstruction, T, kSize / kWidthFor<T, kSize>, kWidthFor<T, kSize>, kOp, kScope, kConsistency, Sum>;
+
 }  // namespace detail
 
 /// Reduces, over all the GPUs, kCount registers of kWidth values each.
@@ -122,9 +127,7 @@ MATMUX_DEVICE Vec<kCount, Vec<kWidth, T>> ld_reduce(const T* address) {
 /// Reduces kSize values, packed into 32-bit registers.
 template <class T, int kSize, Op kOp, Scope kScope, Consistency kConsistency, class Sum = WidestSum<T, kOp>>
 MATMUX_DEVICE Vec<kSize, T> ld_reduce(const T* address) {
-  constexpr int width = detail::kWidthFor<T, kSize>;
-  using Form =
-      detail::Form<detail::Instruction::ld_reduce, T, kSize / width, width, kOp, kScope, kConsistency, Sum>;
+  using Form = detail::PackedForm<detail::Instruction::ld_reduce, T, kSize, kOp, kScope, kConsistency, Sum>;
   return detail::load<Form, Vec<kSize, T>>(address);
 }
 
@@ -137,8 +140,8 @@ MATMUX_DEVICE void st(T* address, const Vec<kCount, Vec<kWidth, T>>& values) {
 
 template <Scope kScope, Consistency kConsistency, class T, int kSize>
 MATMUX_DEVICE void st(T* address, const Vec<kSize, T>& values) {
-  constexpr int width = detail::kWidthFor<T, kSize>;
-  st<kScope, kConsistency>(address, __builtin_bit_cast(Vec<kSize / width, Vec<width, T>>, values));
+  detail::send<detail::PackedForm<detail::Instruction::st, T, kSize, Op::add, kScope, kConsistency>>(address,
+                                                                                                     values);
 }
 
 /// Combines the values with those in every GPU's memory, atomically.
@@ -150,8 +153,8 @@ MATMUX_DEVICE void red(T* address, const Vec<kCount, Vec<kWidth, T>>& values) {
 
 template <Op kOp, Scope kScope, Consistency kConsistency, class T, int kSize>
 MATMUX_DEVICE void red(T* address, const Vec<kSize, T>& values) {
-  constexpr int width = detail::kWidthFor<T, kSize>;
-  red<kOp, kScope, kConsistency>(address, __builtin_bit_cast(Vec<kSize / width, Vec<width, T>>, values));
+  detail::send<detail::PackedForm<detail::Instruction::red, T, kSize, kOp, kScope, kConsistency>>(address,
+                                                                                                  values);
 }
 
 }  // namespace matmux::multimem

@@ -39,7 +39,6 @@ struct ScaleClocks {
 ScaleClocks scale_clocks(const Geometry& g) {
   if (!g.loop.block_scaled) return {};
   const int scales = g.tiling.swap ? g.cols / 4 : g.cols / g.scale_granule();
-  if (g.reads_scales_late()) return {16 + 1.0 * scales, 3.0 * scales};
   return {16 + 2.9 * scales, g.tiling.swap ? 2.6 * scales : 2 + 5.1 * scales};
 }
 

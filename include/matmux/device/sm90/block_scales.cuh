@@ -143,22 +143,20 @@ class Factors {
 #pragma unroll
       for (int i = 0; i < 2; ++i)
         rows_[i] = at(places.row, (slab * kSlabRows + 8 * i) / (kSwap ? kGranule : 1));
-      first_col_ = places.col;
 #pragma unroll
-      for (int i = 0; i < (slab == 0 && !kIsLate ? kCols : 0); ++i) cols_[i] = read_col(i);
+      for (int i = 0; i < (slab == 0 ? kCols : 0); ++i)
+        cols_[i] = kSwap ? at<Vec<2>>(places.col, i / 2 * 4)[i % 2] : at(places.col, i);
     }
   }
 
   MATMUX_DEVICE float operator[](int i) const {
     if constexpr (!G.loop.block_scaled) return 1;
-    const int col = kSwap ? i / 4 * 2 + i % 2 : i / 4 * 8 / kGranule;
-    return rows_[i / 2 % 2] * (kIsLate ? read_col(col) : cols_[col]);
+    return rows_[i / 2 % 2] * cols_[kSwap ? i / 4 * 2 + i % 2 : i / 4 * 8 / kGranule];
   }
 
  private:
   static constexpr bool kSwap = G.tiling.swap;
   static constexpr int kGranule = G.scale_granule();
-  static constexpr bool kIsLate = G.reads_scales_late();
   static constexpr int kCols = kSwap ? G.cols / 4 : G.cols / kGranule;
 
   template <class Value = float>
@@ -166,11 +164,6 @@ class Factors {
     return static_cast<const Value*>(__cvta_shared_to_generic(first))[index];
   }
 
-  MATMUX_DEVICE float read_col(int i) const {
-    return kSwap ? at<Vec<2>>(first_col_, i / 2 * 4)[i % 2] : at(first_col_, i);
-  }
-
-  u32 first_col_;
   float rows_[2];
   float cols_[kCols];
 };

@@ -135,11 +135,9 @@ class Consumer {
     constexpr int pending = G.k_blocks - 1 - kBlock;
     Partial& partial = partials[kBlock];
     wgmma_wait<pending>(partial.values);
-    const bool ends_stage = pending == 0 && is_last_slab;
-    if (ends_stage && !G.reads_scales_late()) stage.let_go();
+    if (pending == 0 && is_last_slab) stage.let_go();
 #pragma unroll
     for (int i = 0; i < kValues; ++i) sum[i] += float(partial.values[i]) * partial.factors[i];
-    if (ends_stage && G.reads_scales_late()) stage.let_go();
     if constexpr (pending > 0) promote<kBlock + 1>(sum, partials, stage, is_last_slab);
   }
 

@@ -60,15 +60,9 @@ struct Geometry {
     return loop.block_scaled ? round_up(tiling.m + tiling.n / scale_granule(), 4) : 0;
   }
 
-  /// A wide swapped tile has no registers for its columns' scales until promotion frees some.
-  [[nodiscard]] MATMUX_FN constexpr bool reads_scales_late() const {
-    return loop.block_scaled && tiling.swap && cols > 128 && scale_granule() >= kSlabRows;
-  }
-
   /// The sums, and beside them what either the main loop or the epilogue needs.
   [[nodiscard]] MATMUX_FN constexpr int registers_needed() const {
-    const int scales =
-        !loop.block_scaled || reads_scales_late() ? 0 : 2 + (tiling.swap ? cols / 4 : cols / scale_granule());
+    const int scales = !loop.block_scaled ? 0 : 2 + (tiling.swap ? cols / 4 : cols / scale_granule());
     const int epilogue = promotes || tiling.stages == 0 ? 64 : 40;
     return slabs * cols / 2 + greater(24 + (promotes ? k_blocks * (cols / 2 + scales) : 0), epilogue);
   }

@@ -85,9 +85,9 @@ class Ranks {
   }
 
   void run(const std::function<void(int)>& work) {
-    for (const std::string& error : attempt(work)) {
-      if (!error.empty()) throw std::runtime_error(error);
-    }
+    std::string errors;
+    for (const std::string& error : attempt(work)) errors += error.empty() ? "" : error + '\n';
+    if (!errors.empty()) throw std::runtime_error(errors);
   }
 
  private:

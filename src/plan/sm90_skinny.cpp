@@ -83,7 +83,10 @@ double estimate(const Config& config, const Schedule& s, const Problem& p, const
   const bool leaves_room = s.blocks <= device.units &&
                            Geometry(config.tiling, p.mainloop()).cluster_size() <= 4 &&
                            s.shared_bytes + kSharedReservedPerBlock <= kSharedPerSm / 2;
-  return estimate_us(config, s, (store_us + reduce_us) * (leaves_room ? 0.45 : 1), p, device);
+  // After a product whose blocks end unevenly, some SMs then get two of these blocks and others none. One
+  // shape repeated does not show that, so such a config has to be clearly the faster.
+  const double unevenness = leaves_room && config.tiling.blocks_per_sm > 1 ? 1.03 : 1;
+  return unevenness * estimate_us(config, s, (store_us + reduce_us) * (leaves_room ? 0.45 : 1), p, device);
 }
 
 }  // namespace

@@ -64,9 +64,13 @@ class Ranks {
                                         : Communicator(context, engine_over(exchange_, rank), options);
     });
     if (!errors[0].empty()) throw std::runtime_error(errors[0]);
-    if (!is_on_gpu_) return;
-    const cuda::CurrentContext current(first_gpu().context());
-    streams_.resize(size);
+    if (is_on_gpu_) {
+      const cuda::CurrentContext current(first_gpu().context());
+      streams_.resize(size);
+    }
+    // The driver may hold a new stream's first kernel behind another's second, which would be waiting for it.
+    const View nothing{nullptr, DType::f32, 0, 0};
+    run([&](int rank) { all_reduce(nothing, nothing, (*this)[rank], {.stream = stream(rank)}); });
   }
 
   [[nodiscard]] int size() const { return exchange_.size(); }

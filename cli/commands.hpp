@@ -58,7 +58,8 @@ int benchmark(const Sweep& sweep, const BenchArguments& arguments, const Choice&
               const ContextOptions& where);
 int tune(const Sweep& sweep, const TuneArguments& arguments, const Choice& choice,
          const ContextOptions& where);
-int fill_cache(const std::string& target_name, const std::filesystem::path& directory, const Choice& choice);
+int fill_cache(const std::string& target_name, const std::filesystem::path& directory, bool is_strict,
+               const Choice& choice);
 int info(const ContextOptions& where);
 int selftest(const SelftestArguments& arguments, const Choice& choice, const ContextOptions& where);
 

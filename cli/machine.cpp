@@ -36,11 +36,18 @@ bool can_write_in(std::filesystem::path directory) {
 
 }  // namespace
 
-int fill_cache(const std::string& target_name, const std::filesystem::path& directory, const Choice& choice) {
+int fill_cache(const std::string& target_name, const std::filesystem::path& directory, bool is_strict,
+               const Choice& choice) {
   const Device& device = target(target_name);
   const Problem like = choice.problem(4096, 4096, 16384);
   const auto progress = [](std::size_t done, std::size_t total) { show_progress("compiled", done, total); };
-  const std::size_t kernels = precompile(device, catalogue_problems(device, like), directory, progress);
+  int slowed = 0;
+  std::function<void(std::string_view)> count;
+  if (!is_strict) count = [&](std::string_view) { ++slowed; };
+  const std::size_t kernels =
+      precompile(device, catalogue_problems(device, like), directory, progress, count);
+  if (slowed > 0)
+    fmt::print("{} kernels are short of registers, and may be slower; --strict lists them\n", slowed);
   if (kernels == 0) {
     fmt::print("the {} target has nothing to compile\n", target_name);
   } else {

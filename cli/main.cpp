@@ -8,6 +8,12 @@
 namespace matmux::cli {
 namespace {
 
+std::string target_names() {
+  std::string names;
+  for (const Target& known : targets()) names.append(names.empty() ? "" : ", ").append(known.name);
+  return names;
+}
+
 /// Declares the commands. Only one runs, so they share the variables that their flags fill.
 class CommandLine {
  public:
@@ -115,7 +121,7 @@ class CommandLine {
     app->add_option("N", explain_.n)->required();
     app->add_option("K", explain_.k)->required();
     CLI::Option* named = app->add_option("--target", explain_.target,
-                                         "Plan for cpu, a100, h100, h200 or b200, and not for this machine");
+                                         "Plan not for this machine, but for one of " + target_names());
     app->add_flag("--json", explain_.json, "Print JSON");
     app->add_flag("--all", explain_.all, "List every candidate");
     add_types(app);
@@ -149,9 +155,10 @@ class CommandLine {
 
   void declare_machine() {
     CLI::App* app = command("precompile", "Fill a kernel cache, with no GPU needed",
-                            [this] { return fill_cache(target_, directory_, choice_); });
-    app->add_option("--target", target_, "a100, h100, h200 or b200")->required();
+                            [this] { return fill_cache(target_, directory_, is_strict_, choice_); });
+    app->add_option("--target", target_, "One of " + target_names())->required();
     app->add_option("--dir", directory_, "The cache to fill")->required();
+    app->add_flag("--strict", is_strict_, "Fail if a kernel spills registers or has serialised wgmma");
     add_types(app);
 
     app = command("info", "Show what was found on this machine, and why the rest was not",
@@ -179,6 +186,7 @@ class CommandLine {
   SelftestArguments selftest_;
   std::filesystem::path directory_;
   std::string target_;
+  bool is_strict_ = false;
 };
 
 }  // namespace

@@ -46,6 +46,20 @@ TEST(Catalogue, CompilesCleanlyForOtherCards) {
     EXPECT_GE(compile_catalogue("b200", large(input, {default_output(input)})), 3);
 }
 
+TEST(Precompile, ASlowKernelIsAnErrorUnlessTheCallerTakesItsName) {
+  Problem problem = large(DType::bf16, {});
+  problem.hooks = {.has_map = true, .map = "[&] { volatile float held[8] = {v}; return held[col % 8]; }()"};
+  const TemporaryDirectory cache;
+  std::vector<std::string> slowed;
+  const auto take = [&](std::string_view kernel) { slowed.emplace_back(kernel); };
+  EXPECT_EQ(precompile(target("h100"), {&problem, 1}, cache.path(), {}, take), 1);
+  EXPECT_THAT(slowed, testing::ElementsAre(HasSubstr("sm90_persistent")));
+  EXPECT_THAT(error_of([&] {
+                precompile(target("h100"), {&problem, 1}, cache.path());
+              }),
+              HasSubstr("stack frame"));
+}
+
 jit::Compiled compile(const std::string& body) {
   const std::string text =
       "#include \"matmux/device/sm90/wgmma.cuh\"\nusing namespace matmux::sm90;\n" + body;

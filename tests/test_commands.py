@@ -85,7 +85,7 @@ def test_bench(matmux):
 
 
 def test_precompile_needs_no_gpu_and_does_not_repeat_itself(matmux):
-    assert "holds 4 kernels" in matmux("precompile --target a100 --dir kernels")
+    assert "holds 4 kernels" in matmux("precompile --strict --target a100 --dir kernels")
     entries = {path: path.stat().st_ino for path in Path("kernels").iterdir()}
     assert len(entries) == 4
     matmux("precompile --target a100 --dir kernels")

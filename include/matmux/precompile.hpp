@@ -15,10 +15,12 @@ namespace matmux {
 std::vector<Problem> catalogue_problems(const Device& device, const Problem& like);
 
 /// Compiles the problems' kernels into a cache directory, with no GPU, and returns how many distinct kernels
-/// that is. `progress(done, total)` is called from one thread at a time. A kernel that spills registers or
-/// whose wgmma the compiler serialised is an error here, as is a directory that cannot be written.
+/// that is. A directory that cannot be written is an error. So is a kernel that spills registers or whose
+/// wgmma the compiler serialised, unless there is a `slowed` to take its name. The callbacks are called from
+/// one thread at a time.
 std::size_t precompile(const Device& device, std::span<const Problem> problems,
                        const std::filesystem::path& directory,
-                       const std::function<void(std::size_t, std::size_t)>& progress = {});
+                       const std::function<void(std::size_t done, std::size_t total)>& progress = {},
+                       const std::function<void(std::string_view kernel)>& slowed = {});
 
 }  // namespace matmux

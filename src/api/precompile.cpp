@@ -57,7 +57,8 @@ std::vector<Problem> catalogue_problems(const Device& device, const Problem& lik
 
 std::size_t precompile(const Device& device, std::span<const Problem> problems,
                        const std::filesystem::path& directory,
-                       const std::function<void(std::size_t, std::size_t)>& progress) {
+                       const std::function<void(std::size_t, std::size_t)>& progress,
+                       const std::function<void(std::string_view)>& slowed) {
   if (directory.empty()) fail(ErrorKind::argument, "precompile: the directory's path is empty");
   // Metal compiles only on the Mac that will run the kernel, and keeps a cache of its own.
   if (device.platform == Platform::cpu || device.platform == Platform::metal) return 0;
@@ -81,7 +82,12 @@ std::size_t precompile(const Device& device, std::span<const Problem> problems,
     const jit::Source& source = std::next(distinct.begin(), index)->second;
     const jit::Compiled compiled = cache.get(source, toolchain.compiler);
     const std::lock_guard lock(mutex);
-    if (!compiled.slowdown.empty()) slowdowns += fmt::format("{}: {}", source.entry, compiled.slowdown);
+    if (!compiled.slowdown.empty()) {
+      if (slowed)
+        slowed(source.entry);
+      else
+        slowdowns += fmt::format("{}: {}", source.entry, compiled.slowdown);
+    }
     if (progress) progress(++done, distinct.size());
   });
   if (!slowdowns.empty()) {

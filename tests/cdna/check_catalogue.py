@@ -1,4 +1,4 @@
-"""Compiles the product for the real chips, by the command line. `precompile` itself fails on a spill."""
+"""Compiles the product for the real chips, by the command line. `--strict` fails on a spill."""
 
 import json
 import os
@@ -43,7 +43,7 @@ def test_each_tile_and_type_has_its_opcode_and_wide_lds_accesses(matmux, target)
     cache = Path("cache")
     sums = {dtype: "i32" if dtype == "i8" else "f32" for dtype in OPCODES}
     for dtype, out in sums.items():
-        matmux(f"precompile --target {target} --dir {cache} --dtype {dtype} --out-dtype {out}")
+        matmux(f"precompile --strict --target {target} --dir {cache} --dtype {dtype} --out-dtype {out}")
     kernels = kernels_in(cache)
     for dtype, out in sums.items():
         for tile in TILES:

@@ -46,8 +46,7 @@ int fill_cache(const std::string& target_name, const std::filesystem::path& dire
   if (!is_strict) count = [&](std::string_view) { ++slowed; };
   const std::size_t kernels =
       precompile(device, catalogue_problems(device, like), directory, progress, count);
-  if (slowed > 0)
-    fmt::print("{} kernels are short of registers, and may be slower; --strict lists them\n", slowed);
+  if (slowed > 0) fmt::print("registers are short in {} of the kernels, which --strict lists\n", slowed);
   if (kernels == 0) {
     fmt::print("the {} target has nothing to compile\n", target_name);
   } else {

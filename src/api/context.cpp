@@ -22,16 +22,26 @@ TuningTable tuning_for(const ContextOptions& options) {
   return table;
 }
 
+struct GpuBackend {
+  std::string_view name;
+  decltype(&cuda::open) open;
+  bool is_numbered = true;
+};
+
+/// In the order in which they are tried.
+constexpr GpuBackend kGpus[] = {
+    {"cuda", cuda::open},
+    {"hip", hip::open},
+    {"metal", [](std::optional<int>, const jit::Cache&) { return metal::open(); }, false}};
+
 std::shared_ptr<Backend> open_backend(const ContextOptions& options, const jit::Cache& cache,
                                       std::vector<std::string>& passed_over) {
   const std::string choice =
       lowercase(options.device.empty() ? environment("MATMUX_DEVICE") : options.device);
   if (choice == "cpu") return cpu::open();
-  if (choice == "metal") return metal::open();
-  const std::pair<std::string, decltype(&cuda::open)> gpus[] = {{"cuda", cuda::open}, {"hip", hip::open}};
-  for (const auto& [name, open] : gpus) {
+  for (const auto& [name, open, is_numbered] : kGpus) {
     if (choice == name) return open(std::nullopt, cache);
-    if (!choice.starts_with(name + ':')) continue;
+    if (!is_numbered || !choice.starts_with(fmt::format("{}:", name))) continue;
     const int ordinal = parse_number<int>(choice.substr(name.size() + 1)).value_or(-1);
     if (ordinal >= 0) return open(ordinal, cache);
   }
@@ -39,17 +49,12 @@ std::shared_ptr<Backend> open_backend(const ContextOptions& options, const jit::
     fail(ErrorKind::argument,
          "Context: the device must be auto, cpu, metal, cuda, cuda:N, hip or hip:N, but it is '{}'", choice);
   }
-  for (const auto& [name, open] : gpus) {
+  for (const auto& [name, open, is_numbered] : kGpus) {
     try {
       return open(std::nullopt, cache);
     } catch (const Error& error) {
       passed_over.push_back(fmt::format("{}: {}", name, error.what()));
     }
-  }
-  try {
-    return metal::open();
-  } catch (const Error& error) {
-    passed_over.push_back(fmt::format("metal: {}", error.what()));
   }
   return cpu::open();
 }

@@ -46,12 +46,10 @@ Engine engine_of(int rank, int size, const nb::callable& all_gather, const nb::c
           }};
 }
 
-Path path_named(std::string_view name) {
-  for (const Path path : {Path::multimem, Path::peer, Path::nccl, Path::host}) {
-    if (name == matmux::name_of(path)) return path;
-  }
-  fail(ErrorKind::argument, "Communicator: path must be one of multimem, peer, nccl, host, but it is '{}'",
-       name);
+Path path_named(const Site& site, std::string_view name) {
+  const auto named = [](Path path) { return std::pair{matmux::name_of(path), path}; };
+  return pick<Path>(site, "path", name,
+                    {named(Path::multimem), named(Path::peer), named(Path::nccl), named(Path::host)});
 }
 
 /// `like` is an array on the rank's device.
@@ -62,7 +60,7 @@ void construct(Ranks* ranks, nb::handle like, int rank, int size, const nb::call
   if (!(std::abs(timeout) < 1e12))
     fail(ErrorKind::argument, "Communicator: the timeout must be from 1 ms to a year, but it is {} s",
          timeout);
-  const CommunicatorOptions options{path ? std::optional(path_named(*path)) : std::nullopt,
+  const CommunicatorOptions options{path ? std::optional(path_named(site, *path)) : std::nullopt,
                                     std::chrono::milliseconds(std::llround(timeout * 1e3)), buffer_bytes,
                                     narrow_products};
   const Engine engine = engine_of(rank, size, all_gather, all_reduce);

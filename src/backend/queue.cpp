@@ -10,8 +10,6 @@
 namespace matmux {
 namespace {
 
-constexpr NoHooks kNoHooks{};
-
 simt::Planes planes_of(const Plan& plan) {
   return {std::max(plan.config.planes, 1), plan.schedule.split_depth,
           plan.kernel_problem.m * plan.kernel_problem.n};

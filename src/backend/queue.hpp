@@ -18,6 +18,9 @@ using LoadKernel = std::function<Kernel(const jit::Source&)>;
 /// products.
 constexpr std::uint64_t kRetainedScratchBytes = std::uint64_t{256} << 20;
 
+/// The second parameter of a kernel that has no hooks.
+constexpr NoHooks kNoHooks{};
+
 struct Grid {
   std::int64_t blocks;  ///< kernels loop over their work, so fewer will do
   int threads;

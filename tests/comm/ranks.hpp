@@ -98,7 +98,7 @@ class Ranks {
   bool is_on_gpu_;
   Exchange exchange_;
   std::vector<std::optional<Communicator>> communicators_;
-  std::deque<comm::OwnStream> streams_;
+  std::deque<cuda::OwnStream> streams_;
 };
 
 /// The multimem path runs on the model of the switch, and the nccl path on the stand-in.

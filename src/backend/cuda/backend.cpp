@@ -128,16 +128,14 @@ class CudaBackend final : public Backend {
   void ask(std::span<const Question> questions) {
     const CurrentContext current(gpu_.context());
     const RelaxedCapture relaxed;
-    CUstream stream = nullptr;
-    check(driver().cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING), "create a stream");
-    const std::unique_ptr<CUstream_st, decltype(Driver::cuStreamDestroy)> owner(stream,
-                                                                                driver().cuStreamDestroy);
+    const OwnStream own;
+    CUstream stream = own.get();
     const auto enqueue_copy = driver().library.find<decltype(cuMemcpyAsync)>("cuMemcpyAsync");
     const auto copy_in_stream = [&](void* to, const void* from, std::size_t bytes) {
       check(
           enqueue_copy(reinterpret_cast<CUdeviceptr>(to), reinterpret_cast<CUdeviceptr>(from), bytes, stream),
           "copy");
-      check(driver().cuStreamSynchronize(stream), "copy");
+      own.synchronize();
     };
     require_known_answers(
         *this, {stream, [&](std::size_t bytes) { return gpu_.borrow(bytes, stream); }, copy_in_stream},

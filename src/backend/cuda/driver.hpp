@@ -96,4 +96,20 @@ class CurrentContext {
   bool pushed_ = false;
 };
 
+/// For set-up work, which in the default stream would spoil a capture, or wait behind other threads'.
+class OwnStream {
+ public:
+  OwnStream() { check(driver().cuStreamCreate(&stream_, CU_STREAM_NON_BLOCKING), "create a stream"); }
+  OwnStream(const OwnStream&) = delete;
+  OwnStream& operator=(const OwnStream&) = delete;
+  ~OwnStream() { destroy_(stream_); }
+
+  [[nodiscard]] CUstream get() const { return stream_; }
+  void synchronize() const { check(driver().cuStreamSynchronize(stream_), "finish its work"); }
+
+ private:
+  decltype(Driver::cuStreamDestroy) destroy_ = driver().cuStreamDestroy;
+  CUstream stream_ = nullptr;
+};
+
 }  // namespace matmux::cuda

@@ -5,22 +5,16 @@
 #include <memory>
 #include <mutex>
 
+#include "backend/capture_mode.hpp"
 #include "backend/cuda/driver.hpp"
 #include "jit/loaded.hpp"
 
 namespace matmux::cuda {
 
 /// Lets this thread load a kernel or make a pool without spoiling a graph capture that is under way.
-class RelaxedCapture {
- public:
-  RelaxedCapture() { exchange_(&mode_); }
-  RelaxedCapture(const RelaxedCapture&) = delete;
-  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
-  ~RelaxedCapture() { exchange_(&mode_); }
-
- private:
-  decltype(Driver::cuThreadExchangeStreamCaptureMode) exchange_ = driver().cuThreadExchangeStreamCaptureMode;
-  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+struct RelaxedCapture : ScopedCaptureMode<CUresult, CUstreamCaptureMode> {
+  RelaxedCapture()
+      : ScopedCaptureMode(driver().cuThreadExchangeStreamCaptureMode, CU_STREAM_CAPTURE_MODE_RELAXED) {}
 };
 
 /// A GPU's primary context, loaded kernels and pool of scratch memory. They last until the process ends,

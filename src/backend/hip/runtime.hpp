@@ -3,6 +3,7 @@
 #include <memory>
 #include <string_view>
 
+#include "backend/capture_mode.hpp"
 #include "backend/hip/api.hpp"
 #include "support/shared_library.hpp"
 #include "support/text.hpp"
@@ -117,17 +118,8 @@ class CurrentDevice {
 };
 
 /// Lets this thread load a kernel or allocate without spoiling a graph capture that is under way.
-class RelaxedCapture {
- public:
-  RelaxedCapture() { exchange_(&mode_); }
-  RelaxedCapture(const RelaxedCapture&) = delete;
-  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
-  ~RelaxedCapture() { exchange_(&mode_); }
-
- private:
-  decltype(Runtime::hipThreadExchangeStreamCaptureMode) exchange_ =
-      runtime().hipThreadExchangeStreamCaptureMode;
-  int mode_ = kCaptureRelaxed;
+struct RelaxedCapture : ScopedCaptureMode<int, int> {
+  RelaxedCapture() : ScopedCaptureMode(runtime().hipThreadExchangeStreamCaptureMode, kCaptureRelaxed) {}
 };
 
 }  // namespace matmux::hip

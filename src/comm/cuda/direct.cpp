@@ -168,7 +168,7 @@ class DirectRoute final : public GpuRoute {
   void require_known_answer(const Team& team) {
     const int count = std::min<int>(places_.small_bytes / 4, 4096);
     Buffer pinned;
-    std::optional<OwnStream> stream;
+    std::optional<cuda::OwnStream> stream;
     team.together([&] {
       pinned = allocate_pinned(gpu_, count * sizeof(float));
       stream.emplace();

@@ -7,7 +7,6 @@
 #include "backend/cuda/backend.hpp"
 #include "backend/cuda/launch.hpp"
 #include "comm/route.hpp"
-#include "matmux/device/common/hooks.hpp"
 
 namespace matmux::comm {
 
@@ -20,24 +19,6 @@ inline Buffer allocate_pinned(const cuda::Gpu& gpu, std::size_t bytes) {
             cuda::driver().cuMemFreeHost(pinned);
           }};
 }
-
-/// For the set-up. Ranks that are threads on one GPU would wait behind each other in its default stream.
-class OwnStream {
- public:
-  OwnStream() {
-    cuda::check(cuda::driver().cuStreamCreate(&stream_, CU_STREAM_NON_BLOCKING), "create a stream");
-  }
-  OwnStream(const OwnStream&) = delete;
-  OwnStream& operator=(const OwnStream&) = delete;
-  ~OwnStream() { destroy_(stream_); }
-
-  [[nodiscard]] CUstream get() const { return stream_; }
-  void synchronize() const { cuda::check(cuda::driver().cuStreamSynchronize(stream_), "finish its work"); }
-
- private:
-  decltype(cuda::Driver::cuStreamDestroy) destroy_ = cuda::driver().cuStreamDestroy;
-  CUstream stream_ = nullptr;
-};
 
 class GpuRoute : public Route {
  public:
@@ -96,8 +77,6 @@ class GpuRoute : public Route {
     if (p.m == 0 || p.n == 0) params.epilogue.steps.has_out_scale = false;  // whose address was not checked
     return params;
   }
-
-  static constexpr NoHooks kNoHooks{};
 
   cuda::Gpu& gpu_;
   std::chrono::milliseconds timeout_;

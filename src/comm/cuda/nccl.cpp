@@ -43,7 +43,7 @@ class NcclRoute final : public GpuRoute {
     });
     // NCCL connects the ranks for each of its algorithms at first use, and blocks the host until all do.
     team.together([&] {
-      const OwnStream stream;
+      const cuda::OwnStream stream;
       for (std::size_t floats = setting.options.buffer_bytes / 4; floats > 0; floats /= 4)
         sum(floats, stream.get());
       stream.synchronize();
@@ -161,7 +161,7 @@ Engine nccl_engine(Backend& backend, ncclComm* given) {
                        buffer = backend.allocate(Team::kLongestMessage * engine.size)](
                           std::span<const std::byte> own, std::span<std::byte> all) {
     const cuda::CurrentContext current(gpu.context());
-    const OwnStream stream;
+    const cuda::OwnStream stream;
     std::byte* place = static_cast<std::byte*>(buffer.get()) + rank * own.size();
     backend.copy(place, own.data(), own.size());
     nccl().check(nccl().ncclAllGather(place, buffer.get(), own.size(), NcclType::uint8, given, stream.get()),

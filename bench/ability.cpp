@@ -14,7 +14,7 @@ bool serves(const Problem& problem, const Device& device) {
 }
 
 bool takes(const Device& device, DType input, DType output) {
-  return serves({.m = 256, .n = 256, .k = 256, .a = {input}, .b = {input}, .steps = {.out = output}}, device);
+  return serves({.m = 256, .n = 256, .k = 256, .a = {input}, .b = {input}, .ops = {.out = output}}, device);
 }
 
 DType input_like(DType wanted, const Device& device) {

@@ -60,7 +60,7 @@ struct Description {
   explicit Description(const Operands& operands) {
     const bool is_integer = operands.a.type == DType::i8;
     const cublasComputeType_t compute = is_integer ? CUBLAS_COMPUTE_32I
-                                        : operands.steps.tf32 && operands.a.type == DType::f32
+                                        : operands.ops.tf32 && operands.a.type == DType::f32
                                             ? CUBLAS_COMPUTE_32F_FAST_TF32
                                             : CUBLAS_COMPUTE_32F;
     check(api().cublasLtMatmulDescInit_internal(&operation, sizeof operation, compute,
@@ -68,22 +68,21 @@ struct Description {
     const bool is_n_by_k = operands.b.row_stride == 1;
     set(CUBLASLT_MATMUL_DESC_TRANSA, is_n_by_k ? CUBLAS_OP_T : CUBLAS_OP_N);
     if (is_fp8(operands.a.type)) {
-      set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, operands.steps.scale_b.tensor->data);
-      set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, operands.steps.scale_a.tensor->data);
+      set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, operands.ops.scale_b.tensor->data);
+      set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, operands.ops.scale_a.tensor->data);
       set_scale_modes(operands);
-      set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, static_cast<std::int8_t>(operands.steps.fast_accum));
+      set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, static_cast<std::int8_t>(operands.ops.fast_accum));
     }
-    alpha = is_integer
-                ? 1
-                : std::bit_cast<std::int32_t>(
-                      is_fp8(operands.a.type) || !operands.steps.scale_a.tensor ? 1 : kScaleA * kScaleB);
+    alpha = is_integer ? 1
+                       : std::bit_cast<std::int32_t>(
+                             is_fp8(operands.a.type) || !operands.ops.scale_a.tensor ? 1 : kScaleA * kScaleB);
     lay_out(weights, is_n_by_k ? operands.b.transposed() : operands.b);
     lay_out(tokens, operands.a);
     lay_out(output, operands.c);
   }
 
   void set_scale_modes([[maybe_unused]] const Operands& operands) {
-    const ConstView& of_b = *operands.steps.scale_b.tensor;
+    const ConstView& of_b = *operands.ops.scale_b.tensor;
     if (of_b.rows * of_b.cols == 1) return;
 #if CUBLAS_VER_MAJOR * 100 + CUBLAS_VER_MINOR >= 1209
     const bool by_line = of_b.rows == 1 && of_b.cols == operands.b.cols;

@@ -85,13 +85,13 @@ Expected dot(const std::vector<double>& a, const std::vector<double>& b) {
 }
 
 Tolerance Tolerance::rounding(const Problem& p, bool short_accumulator, bool truncates_tf32) {
-  if (p.steps.out == DType::i32) return exact(DType::i32);
+  if (p.ops.out == DType::i32) return exact(DType::i32);
   const Mainloop loop = p.mainloop();
   double accumulation = double(loop.sums_integers() ? 1 : p.k + 4) * 0x1p-23;
   if (loop.tf32) accumulation += truncates_tf32 ? 0x1p-9 : 0x1p-10;
   if (short_accumulator && is_fp8(p.a.type))
     accumulation = 0x1p-10 * double(loop.fast_accum ? ceil_div(p.k, 128) : 1);
-  return {p.steps.out, accumulation};
+  return {p.ops.out, accumulation};
 }
 
 Tolerance Tolerance::exact(DType output) { return {output, 0}; }

@@ -39,7 +39,7 @@ TuningRow row_for(const Problem& p, std::int64_t previous_m, const Measurement& 
                   const Context& context) {
   return {.device = context.device().name,
           .compiler = context.compiler(),
-          .dtype = TuningRow::kind_of(p.a.type, p.block_scaled),
+          .dtype = TuningRow::kind_of(p.a.type, p.block_scaled()),
           .n = p.n,
           .k = p.k,
           .m_min = std::max(previous_m, p.m <= 8 ? 0 : p.m / 2) + 1,

@@ -56,7 +56,7 @@ void fill_normal(T* values, std::int64_t count, std::int64_t seed) {
 
 Product our_product(const Context& context, const Options& options) {
   return [context, options](const Operands& operands, Stream stream) {
-    Options call = operands.steps;
+    Options call = operands.ops;
     call.split_k = options.split_k;
     call.pdl = options.pdl;
     call.constant_b = options.constant_b;
@@ -97,15 +97,15 @@ Workload::Workload(Pool& pool, const Problem& problem) : pool_(pool), problem_(p
   weight_pitch_ = round_up(n * k, kOperandAlignment);
   copies_ = std::min(ceil_div(kRotatedBytes, weight_pitch_ * size_of(pool.type())), kMostCopies);
   pool.reserve(2 * copies_ * weight_pitch_ + m * k);
-  c_ = context().allocate(m * problem.c_cols() * size_of(problem.steps.out));
+  c_ = context().allocate(m * problem.c_cols() * size_of(problem.ops.out));
   steps_ = make_steps();
 
   sample_rows_ = sample(m, 8);
   sample_cols_ =
       sample(problem.c_cols(),
-             problem.b.layout == Layout::aligned || problem.b.layout == Layout::contiguous ? 64 : 8);
+             problem.b.layout == Layout::k_major || problem.b.layout == Layout::k_major_unaligned ? 64 : 8);
   const Operands first = operands(Side::ours, 0);
-  const Steps& steps = problem.steps;
+  const EpilogueOps& ops = problem.ops;
   std::vector<std::vector<double>> gates, ups;
   for (const std::int64_t col : sample_cols_) {
     gates.push_back(fetch_row(first.b.transposed(), col));
@@ -116,13 +116,12 @@ Workload::Workload(Pool& pool, const Problem& problem) : pool_(pool), problem_(p
     const std::vector<double> a = fetch_row(first.a, row);
     const auto linear = [&](const std::vector<double>& column) {
       return dot(a, column)
-          .times(steps.out == DType::i32 ? 1 : double{kScaleA} * kScaleB)
-          .plus(steps.has_bias ? kBias : 0);
+          .times(ops.out == DType::i32 ? 1 : double{kScaleA} * kScaleB)
+          .plus(ops.has_bias ? kBias : 0);
     };
     for (std::size_t i = 0; i < gates.size(); ++i) {
-      expected_.push_back(linear(gates[i])
-                              .activated(steps.activation, linear(ups[i]))
-                              .plus(steps.has_residual ? kResidual : 0));
+      expected_.push_back(
+          linear(gates[i]).activated(ops.activation, linear(ups[i])).plus(ops.has_residual ? kResidual : 0));
     }
   }
 }
@@ -136,33 +135,33 @@ Options Workload::make_steps() {
     return ConstView{extras_.back().get(), type, rows, cols};
   };
   const Problem& p = problem_;
-  const Steps& steps = p.steps;
-  Options options{.activation = steps.activation, .fast_accum = p.fast_accum, .tf32 = p.tf32};
-  if (steps.out == DType::i32) return options;
-  const std::int64_t blocks = p.block_scaled ? ceil_div(p.k, kScaleBlock) : 1;
+  const EpilogueOps& ops = p.ops;
+  Options options{.activation = ops.activation, .fast_accum = p.fast_accum, .tf32 = p.tf32};
+  if (ops.out == DType::i32) return options;
+  const std::int64_t blocks = p.block_scaled() ? ceil_div(p.k, kScaleBlock) : 1;
   // Group scales are contiguous along M, as every kernel for Hopper prefers.
   options.scale_a =
-      p.block_scaled
+      p.block_scaled()
           ? constant(DType::f32, blocks, round_up(p.m, 4), kScaleA).transposed().block(0, 0, p.m, blocks)
-          : constant(DType::f32, steps.token_scale ? p.m : 1, 1, kScaleA);
+          : constant(DType::f32, ops.token_scale ? p.m : 1, 1, kScaleA);
   options.scale_b = constant(DType::f32, blocks,
-                             p.block_scaled        ? ceil_div(p.n, kScaleBlock)
-                             : steps.channel_scale ? p.n
-                                                   : 1,
+                             p.block_scaled()    ? ceil_div(p.n, kScaleBlock)
+                             : ops.channel_scale ? p.n
+                                                 : 1,
                              kScaleB);
-  if (steps.has_bias) options.bias = constant(steps.bias, 1, p.n, kBias);
-  if (steps.has_residual) options.residual = constant(steps.residual, p.m, p.c_cols(), kResidual);
+  if (ops.has_bias) options.bias = constant(ops.bias, 1, p.n, kBias);
+  if (ops.has_residual) options.residual = constant(ops.residual, p.m, p.c_cols(), kResidual);
   return options;
 }
 
 Operands Workload::operands(Side side, std::int64_t copy) const {
   const Problem& p = problem_;
   const std::int64_t weight = ((side == Side::peer ? copies_ : 0) + copy % copies_) * weight_pitch_;
-  const bool is_k_by_n = p.b.layout == Layout::transposed || p.b.layout == Layout::strided;
-  return {.c = {c_.get(), p.steps.out, p.m, p.c_cols()},
+  const bool is_k_by_n = p.b.layout == Layout::mn_major || p.b.layout == Layout::strided;
+  return {.c = {c_.get(), p.ops.out, p.m, p.c_cols()},
           .a = pool_.cut(2 * copies_ * weight_pitch_, p.m, p.k),
           .b = is_k_by_n ? pool_.cut(weight, p.k, p.n) : pool_.cut(weight, p.n, p.k).transposed(),
-          .steps = steps_};
+          .ops = steps_};
 }
 
 std::vector<double> Workload::fetch_row(const ConstView& on_device, std::int64_t row) const {

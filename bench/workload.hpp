@@ -16,7 +16,7 @@ constexpr float kScaleB = 0.125F;
 struct Operands {
   View c;
   ConstView a, b;
-  Options steps;  ///< the problem's scales and epilogue
+  Options ops;  ///< the problem's scales and epilogue
 };
 
 /// Enqueues one product: ours, or a peer's.

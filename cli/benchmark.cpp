@@ -70,10 +70,8 @@ struct Point {
 /// What a vendor's library is timed on: the product alone, with per-tensor scales.
 Problem plain(const Problem& p) {
   Problem product = p;
-  product.block_scaled = false;
-  product.steps = {.out = p.a.type == DType::i8 ? DType::i32
-                          : is_fp8(p.steps.out) ? DType::bf16
-                                                : p.steps.out};
+  product.a.block_scaled = product.b.block_scaled = false;
+  product.ops = {.out = p.a.type == DType::i8 ? DType::i32 : is_fp8(p.ops.out) ? DType::bf16 : p.ops.out};
   product.config.reset();
   return product;
 }

@@ -51,7 +51,7 @@ int fill_cache(const std::string& target_name, const std::filesystem::path& dire
     fmt::print("the {} target has nothing to compile\n", target_name);
   } else {
     fmt::print("{0} holds {1} kernels for {2} -> {3} on {4}; use it with MATMUX_CACHE_DIR={0}\n",
-               directory.string(), kernels, name_of(like.a.type), name_of(like.steps.out), device.name);
+               directory.string(), kernels, name_of(like.a.type), name_of(like.ops.out), device.name);
   }
   return 0;
 }

@@ -1,5 +1,8 @@
 // NVRTC needs no GPU, so these run everywhere.
+#include <set>
+
 #include "backend/cuda/nvrtc.hpp"
+#include "backend/cuda/source.hpp"
 #include "jit/cache.hpp"
 #include "tests/fixtures.hpp"
 
@@ -14,8 +17,8 @@ std::size_t compile_catalogue(const char* target_name, const Problem& like, std:
   return precompile(target(target_name), problems, jit::Cache::default_directory());
 }
 
-Problem large(DType input, const Steps& steps, bool b_is_k_by_n = false, std::int64_t n = 4096) {
-  return Problem::packed(4096, n, 16384, input, steps, b_is_k_by_n);
+Problem large(DType input, const EpilogueOps& ops, bool b_is_k_by_n = false, std::int64_t n = 4096) {
+  return Problem::packed(4096, n, 16384, input, ops, b_is_k_by_n);
 }
 
 TEST(Catalogue, CompilesCleanlyForHopper) {
@@ -24,10 +27,10 @@ TEST(Catalogue, CompilesCleanlyForHopper) {
 }
 
 TEST(Catalogue, ASpreadOfItCompilesCleanlyWithEachFeature) {
-  const Steps everything{DType::bf16,      true, true,        true, DType::bf16,
-                         Activation::gelu, true, DType::bf16, true};
+  const EpilogueOps everything{DType::bf16,      true, true,        true, DType::bf16,
+                               Activation::gelu, true, DType::bf16, true};
   Problem block_scaled = large(DType::e4m3, {});
-  block_scaled.block_scaled = true;
+  block_scaled.a.block_scaled = block_scaled.b.block_scaled = true;
   Problem tf32 = large(DType::f32, {DType::f32});
   tf32.tf32 = true;
   for (const Problem& like : {large(DType::e5m2, everything),
@@ -44,6 +47,33 @@ TEST(Catalogue, CompilesCleanlyForOtherCards) {
   // What Blackwell's own family declines.
   for (const DType input : {DType::i8, DType::f32, DType::e4m3fnuz})
     EXPECT_GE(compile_catalogue("b200", large(input, {default_output(input)})), 3);
+}
+
+/// The text of every kernel that these problems are planned with.
+std::set<std::string> sources_for(const Device& device, std::span<const Problem> problems) {
+  std::set<std::string> texts;
+  for (const Problem& problem : problems) {
+    const jit::KernelSources sources = cuda::kernel_sources(problem, plan(problem, device), device);
+    for (const auto& source : {sources.repack, sources.product, sources.reducer}) {
+      if (source) texts.insert(source->text);
+    }
+  }
+  return texts;
+}
+
+TEST(Precompile, CoversWhatIsPlannedAtAnySize) {
+  std::vector<Problem> planned;
+  for (const std::int64_t m : {1, 16, 100, 1000}) {
+    for (const std::int64_t n : {64, 4096}) {
+      for (const std::int64_t k : {256, 4096, 1 << 18})
+        planned.push_back(Problem::packed(m, n, k, DType::e4m3, DType::bf16));
+    }
+  }
+  for (const char* name : {"a100", "h100", "b200"}) {
+    const std::set<std::string> compiled =
+        sources_for(target(name), catalogue_problems(target(name), large(DType::e4m3, {})));
+    EXPECT_TRUE(std::ranges::includes(compiled, sources_for(target(name), planned))) << name;
+  }
 }
 
 TEST(Precompile, ASlowKernelIsAnErrorUnlessTheCallerTakesItsName) {
@@ -80,7 +110,7 @@ TEST(Nvrtc, ReportsSerialisedWgmma) {
   const jit::Compiled compiled = compile(R"(
     extern "C" __global__ void kernel(float* out, unsigned long long descriptor) {
       float d[4] = {};
-      wgmma_begin();
+      wgmma_fence();
       wgmma<Instruction<matmux::Operand{}, matmux::Operand{}>>(d, descriptor, descriptor, 0);
       d[0] *= out[1];
       wgmma<Instruction<matmux::Operand{}, matmux::Operand{}>>(d, descriptor, descriptor, 1);

@@ -197,6 +197,44 @@ TEST_P(Correctness, LongPositiveSumsKeepTheirPrecision) {
   }
 }
 
+/// Hopper aligns the terms of an FP8 sum to the largest, and keeps 13 bits below that one's first. The worst
+/// case is one large product in every 128, among products that are just too small to leave a bit.
+TEST_P(Correctness, TheWorstCaseOfAShortAccumulatorIsWithinTheStatedBound) {
+  constexpr double bound = 136 * 0x1p-13;
+  for (const std::int64_t m : {1, 200}) {
+    Mirrored a = matrix(narrow(), m, 1024, [](auto, auto k) { return k % 128 == 0 ? 128 : 0.875F; });
+    Mirrored weight = matrix(narrow(), 64, 1024, [](auto, auto k) { return k % 128 == 0 ? 64 : 1.125F; });
+    const double exact = 8 * (128 * 64 + 127 * 0.875 * 1.125);
+    EXPECT_NEAR(element(times_transposed(a, weight).host(), m - 1, 63), exact, exact * bound);
+  }
+}
+
+TEST_P(Correctness, AHugeScaleAndATinyOneDoNotOverflowOnTheWay) {
+  const auto ones = [](auto, auto) { return 1; };
+  for (const std::int64_t m : {1, 2, 300}) {
+    for (const float of_a : {0x1p123F, 0x1p-123F}) {
+      const Mirrored tokens = matrix(DType::f32, m, 1, [&](auto, auto) { return of_a; });
+      const Mirrored channels = matrix(DType::f32, 1, 40, [&](auto, auto) { return 1 / of_a; });
+      Mirrored c = times_transposed(matrix(narrow(), m, 256, ones), matrix(narrow(), 40, 256, ones),
+                                    {.scale_a = tokens.device(), .scale_b = channels.device()});
+      EXPECT_EQ(element(c.host(), m - 1, 39), 256) << m << " rows, scale " << of_a;
+    }
+  }
+}
+
+TEST_P(Correctness, OneTokenIsScaledAsItIsAmongOthers) {
+  const auto value = [](std::int64_t row, std::int64_t k) { return float((row + k * k) % 7 - 3); };
+  const Mirrored weight = matrix(narrow(), 64, 256, value);
+  const Mirrored channels = matrix(DType::f32, 1, 64, [](auto, auto n) { return 0.013F * float(n + 1); });
+  const auto first_row_of = [&](std::int64_t m) {
+    const Mirrored tokens = matrix(DType::f32, m, 1, [](auto, auto) { return 0.37F; });
+    Mirrored c = times_transposed(matrix(narrow(), m, 256, value), weight,
+                                  {.scale_a = tokens.device(), .scale_b = channels.device()});
+    return bench::row_of(c.host(), 0);
+  };
+  EXPECT_EQ(first_row_of(1), first_row_of(2));
+}
+
 TEST_P(Correctness, MoreThanTwoToTheThirtyOneElements) {
   if (is_on_a_model()) GTEST_SKIP() << "too large for a software model";
   constexpr std::int64_t m = 32769;

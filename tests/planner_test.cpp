@@ -81,7 +81,7 @@ TEST(Planner, EveryTypeOfTheSuiteHasRowsAndLittleScratch) {
 
 TEST(Planner, RowsWithAndWithoutBlockScalesStayApart) {
   Problem scaled = fp8(16, 512, 512);
-  scaled.block_scaled = true;
+  scaled.a.block_scaled = true;
   for (const bool has_blocks : {false, true}) {
     const TuningTable table{{{target("h100").name, "", has_blocks ? "E4M3-block" : "e4m3", 512, 512, 1, 16,
                               "sm90_skinny-16x64x512-swap"}}};
@@ -94,13 +94,13 @@ TEST(Planner, AnyProblemGetsALaunchablePlan) {
   std::mt19937 random(3);
   for (int round = 0; round < 3000; ++round) {
     const std::int64_t k = any_extent(random, 31) & (round % 2 == 0 ? ~15 : ~0);
-    const Steps steps{.out = kFloatDTypes[round % 5],
-                      .activation = round % 7 == 0 ? Activation::swiglu : Activation::none,
-                      .has_residual = round % 3 == 0,
-                      .residual = DType::bf16};
+    const EpilogueOps ops{.out = kFloatDTypes[round % 5],
+                          .activation = round % 7 == 0 ? Activation::swiglu : Activation::none,
+                          .has_residual = round % 3 == 0,
+                          .residual = DType::bf16};
     Problem problem = Problem::packed(any_extent(random, 31), 2 * any_extent(random, 30), k,
-                                      kFloatDTypes[round / 5 % 5], steps, round % 11 == 0);
-    problem.block_scaled = round % 13 < 3;
+                                      kFloatDTypes[round / 5 % 5], ops, round % 11 == 0);
+    problem.b.block_scaled = round % 13 < 3;
     if (round % 5 == 0) problem.split_k = 1 + round % 4;
     const Plan chosen = plan(problem, target(round % 17 < 6 ? "b200" : "h100"));
     const Tiling& t = chosen.config.tiling;
@@ -150,7 +150,7 @@ TEST(Planner, SplitsAreEqualSharesOfTheStrips) {
 
 TEST(Planner, OddSizesStayOnTensorCores) {
   const auto bf16 = [](std::int64_t m, std::int64_t n, std::int64_t k, bool b_is_k_by_n = false) {
-    return plan(Problem::packed(m, n, k, DType::bf16, Steps{}, b_is_k_by_n), target("h100"));
+    return plan(Problem::packed(m, n, k, DType::bf16, EpilogueOps{}, b_is_k_by_n), target("h100"));
   };
   for (const Plan& direct : {bf16(2048, 4095, 4096), bf16(16, 50257, 768), bf16(4096, 4096, 4096, true)}) {
     EXPECT_EQ(backend_of(direct.config.family), "sm90");

@@ -53,7 +53,7 @@ void expect_quantised(const ConstView& q, const ConstView& scale, const std::vec
                          : is_fp8(q.type)            ? 57344
                                                      : 127;
   const auto tolerance =
-      bench::Tolerance::rounding(Problem{.steps = {.out = q.type == DType::i8 ? DType::f32 : q.type}}, false);
+      bench::Tolerance::rounding(Problem{.ops = {.out = q.type == DType::i8 ? DType::f32 : q.type}}, false);
   std::vector<double> peaks(scale.rows * scale.cols);
   for (std::int64_t i = 0; i < q.rows * q.cols; ++i) {
     const std::int64_t m = i / q.cols;

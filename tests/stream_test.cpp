@@ -179,6 +179,18 @@ TEST_F(Streams, QuantizeWaitsAndIsWaitedFor) {
   }
 }
 
+TEST_F(Streams, AQuantizeOfNoRowsStillMakesConstantBSafe) {
+  Trial trial(context(), kCase);
+  const Copies copies = hide({&trial.b()});
+  context().record([&](Stream stream) {
+    write_late(copies, stream);
+    quantize({nullptr, DType::e4m3, 0, 256}, {nullptr, DType::f32, 0, 1}, {nullptr, DType::bf16, 0, 256},
+             context(), {.stream = stream});
+    trial.enqueue({.constant_b = true, .stream = stream});
+  })();
+  EXPECT_EQ(trial.judge(), kRight);
+}
+
 TEST_F(Streams, AGraphKeepsItsOwnScratch) {
   Trial small(context(), kScratchCase);
   Trial large(

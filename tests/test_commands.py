@@ -85,9 +85,9 @@ def test_bench(matmux):
 
 
 def test_precompile_needs_no_gpu_and_does_not_repeat_itself(matmux):
-    assert "holds 4 kernels" in matmux("precompile --strict --target a100 --dir kernels")
+    assert "holds 9 kernels" in matmux("precompile --strict --target a100 --dir kernels")
     entries = {path: path.stat().st_ino for path in Path("kernels").iterdir()}
-    assert len(entries) == 4
+    assert len(entries) == 9  # four tiles, whole and with K split, and the reducer
     matmux("precompile --target a100 --dir kernels")
     assert {path: path.stat().st_ino for path in Path("kernels").iterdir()} == entries
 

@@ -14,15 +14,15 @@ using namespace matmux;
 using namespace matmux::bench;
 
 void with_map(const Context& context, const Operands& o, Stream stream) {
-  const auto* gain = static_cast<const float*>(o.steps.scale_b.tensor->data);
-  matmul(o.c, o.a, o.b, context, {.scale_a = o.steps.scale_a, .stream = stream},
+  const auto* gain = static_cast<const float*>(o.ops.scale_b.tensor->data);
+  matmul(o.c, o.a, o.b, context, {.scale_a = o.ops.scale_a, .stream = stream},
          map([=] __device__(Index at, auto v) { return v * gain[at.col]; }));
 }
 
 void with_sink(const Context& context, const Operands& o, Stream stream) {
   auto* out = static_cast<Bf16*>(o.c.data);
   const std::int64_t pitch = o.c.row_stride;
-  matmul(o.c, o.a, o.b, context, {.scale_a = o.steps.scale_a, .scale_b = o.steps.scale_b, .stream = stream},
+  matmul(o.c, o.a, o.b, context, {.scale_a = o.ops.scale_a, .scale_b = o.ops.scale_b, .stream = stream},
          sink([=] __device__(Index at, auto v) { store(out + at.row * pitch + at.col, v); }));
 }
 
@@ -38,7 +38,8 @@ int main() try {
   std::puts("     M      N      K   built-in        map       sink");
   for (const auto [n, k] : kSuiteShapes) {
     for (const std::int64_t m : kSuiteM) {
-      const Workload workload(pool, Problem::packed(m, n, k, DType::e4m3, Steps{.channel_scale = true}));
+      const Workload workload(pool,
+                              Problem::packed(m, n, k, DType::e4m3, EpilogueOps{.channel_scale = true}));
       std::vector<Contender> contenders;
       for (const Product& product : products) {
         if (const auto fault = workload.check(product)) throw std::runtime_error(*fault);

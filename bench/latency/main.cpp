@@ -92,7 +92,7 @@ int main(int argc, char** argv) try {
   bench::Pool pool(context, DType::e4m3);
   const bench::Workload workload(pool, Problem::packed(m, 4096, 4096, DType::e4m3, DType::bf16));
   const bench::Operands o = workload.operands(bench::Side::ours, 0);
-  const auto call = [&] { matmul(o.c, o.a, o.b, context, o.steps); };
+  const auto call = [&] { matmul(o.c, o.a, o.b, context, o.ops); };
 
   const double first = seconds([&] {
     call();

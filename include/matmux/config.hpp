@@ -3,28 +3,18 @@
 #include <string>
 #include <string_view>
 
-#include "matmux/device/common/tiling.hpp"
+#include "matmux/device/common/kernel_spec.hpp"
 
 namespace matmux {
-
-enum class Family {
-  sm90_skinny,
-  sm90_persistent,
-  sm80_general,
-  cpu_blocked,
-  metal_matmul2d,
-  cdna_tiled,
-  sm100_persistent
-};
 
 /// One kernel, short of its element types.
 struct Config {
   Family family = Family::cpu_blocked;
   Tiling tiling;
-  /// From 1 on, the kernel leaves so many planes of partial sums in scratch memory, each for a part of K, and
-  /// a reducer adds them and runs the epilogue.
+  /// Split-K through a workspace. From 1 on, the kernel leaves so many planes of partial sums in scratch
+  /// memory, each for a part of K, and a reducer adds them and runs the epilogue.
   int planes = 0;
-  /// Operands that are not Layout::aligned are first copied to scratch memory.
+  /// Operands that are not Layout::k_major are first copied to scratch memory.
   bool repack = false;
 
   /// The pieces that K is cut into.

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <type_traits>
 
-#include "matmux/device/common/recipe.hpp"
+#include "matmux/device/common/kernel_spec.hpp"
 
 namespace matmux {
 

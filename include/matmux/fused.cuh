@@ -22,15 +22,15 @@
 namespace matmux {
 namespace detail {
 
-/// Whether the target that is being compiled for has a family's instructions.
-constexpr bool is_for_this_target([[maybe_unused]] Family family) {
+/// Whether the target that is being compiled for has an architecture's own instructions.
+constexpr bool is_for_this_target([[maybe_unused]] int architecture) {
 #if !defined(__CUDA_ARCH__)
   return true;
 #elif defined(__CUDA_ARCH_FEAT_SM100_ALL) || __CUDA_ARCH_FAMILY_SPECIFIC__ == 1000 || \
     __CUDA_ARCH_FAMILY_SPECIFIC__ == 1030
-  return family == Family::sm100_persistent;
+  return architecture == 100;
 #elif defined(__CUDA_ARCH_FEAT_SM90_ALL)
-  return family != Family::sm100_persistent;
+  return architecture == 90;
 #else
   return false;
 #endif
@@ -41,7 +41,7 @@ struct NoKernel {
   static constexpr int threads = 1;
 
   template <class Both>
-  static MATMUX_DEVICE void run(const sm90::Params& /*params*/, const Both& /*lambdas*/) {}
+  static MATMUX_DEVICE void run(const sm90_sm100::Params& /*params*/, const Both& /*lambdas*/) {}
 };
 
 template <DType kIn, DType kOut, bool kHasSink>
@@ -51,15 +51,13 @@ struct ShortlistOf {
 
   template <std::size_t kIndex>
   struct At {
-    static constexpr Tiling tiling = entries.items[kIndex].config.tiling;
-    static constexpr Store store = entries.items[kIndex].store;
-    static constexpr Family family = entries.items[kIndex].config.family;
-    using Known = std::conditional_t<entries.items[kIndex].is_linear, LinearSteps<kOut>, AnySteps>;
-    using Hopper = Choose<family == Family::sm90_skinny, sm90::Skinny<tiling, loop, Known>,
-                          sm90::Persistent<tiling, loop, store, Known>>;
-    using Own =
-        Choose<family == Family::sm100_persistent, sm100::Persistent<tiling, loop, store, Known>, Hopper>;
-    using Kernel = Choose<is_for_this_target(family), Own, NoKernel>;
+    static constexpr Shortlist::Item item = entries.items[kIndex];
+    static constexpr Tiling tiling = item.config.tiling;
+    static constexpr KernelSpec spec{
+        tiling, loop, item.store, {kOut}, item.is_linear ? Specialization::linear : Specialization::none};
+    using Own = FusedFamily<item.config.family>;
+    using Kernel =
+        conditional_t<is_for_this_target(Own::architecture), typename Own::template Kernel<spec>, NoKernel>;
   };
 };
 
@@ -67,7 +65,7 @@ template <class List, std::size_t kIndex, class Both>
 __global__ __launch_bounds__(
     List::template At<kIndex>::Kernel::threads,
     List::template At<kIndex>::tiling
-        .blocks_per_sm) void fused_product(const __grid_constant__ sm90::Params params,
+        .blocks_per_sm) void fused_product(const __grid_constant__ sm90_sm100::Params params,
                                            const __grid_constant__ Both lambdas) {
   List::template At<kIndex>::Kernel::run(params, lambdas);
 }
@@ -75,7 +73,7 @@ __global__ __launch_bounds__(
 template <class Sum, class Both>
 __global__ __launch_bounds__(simt::kThreads) void fused_reducer(
     const __grid_constant__ simt::ReduceParams params, const __grid_constant__ Both lambdas) {
-  simt::Reduce<Sum, AnySteps>::run(params, lambdas);
+  simt::Reduce<Sum, DynamicOps>::run(params, lambdas);
 }
 
 inline void* resolve_symbol(const void* symbol) {

@@ -74,13 +74,14 @@ struct FusedKernel {
   Config config;
   Mainloop loop;
   Store store;
-  bool is_linear;  ///< it takes only Steps::are_linear(), and only this output type unless there is a sink
+  bool is_linear;  ///< it takes only EpilogueOps::are_linear(), and only this output type unless there is a
+                   ///< sink
   DType out;
   const void* symbol;
 
   /// Whether it was compiled for these steps. Where a linear kernel serves, the slower ones do not.
   [[nodiscard]] bool takes(const Problem& problem) const {
-    return is_linear == (problem.steps.are_linear() && (problem.hooks.has_sink || problem.steps.out == out));
+    return is_linear == (problem.ops.are_linear() && (problem.hooks.has_sink || problem.ops.out == out));
   }
 };
 

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -11,21 +13,31 @@
 
 namespace matmux {
 
-/// How a config is laid over one problem. Only `store` changes the compiled kernel.
+/// What a kernel that moves its operands by TMA needs to know beside its Schedule.
+struct TmaSchedule {
+  /// The lines of a and of b that a block has in a stage.
+  int a_lines = 0, b_lines = 0;
+  /// The lines of a and of b in one TMA box. Blocks that share an operand each load a box of it.
+  int a_box = 0, b_box = 0;
+  /// The box of one TMA store, along the rows and the columns of the matrix instruction.
+  int store_rows = 0, store_cols = 0;
+  int raster_group = 1;  ///< See TileOrder.
+  double step_us = 0;    ///< The time in which the memory can bring each running block a K step of b.
+};
+
+/// How a config is laid over one problem. None of this changes the compiled kernel.
 struct Schedule {
   std::int64_t blocks = 0;
   int threads = 0;
   int shared_bytes = 0;
   int box_n = 0;  ///< the columns of b in a tile, at most the tiling's n
   int stages = 0;
-  int band_height = 1;           ///< see TileOrder
   std::int64_t split_depth = 0;  ///< of K, in each split but the last
-  Store store = Store::rows;
-  double step_us = 0;  ///< in which the memory can bring each running block a K step of b
+  std::optional<TmaSchedule> tma{};
 };
 
-/// Memory that each call borrows, in stream order: repacked a, repacked b, and then the planes of partial
-/// sums.
+/// The workspace that each call borrows, in stream order. It holds a repacked a, a repacked b, and then the
+/// planes of partial sums.
 struct Scratch {
   std::int64_t line_pitch = 0;  ///< of a repacked operand, in elements
   std::int64_t a_bytes = 0;
@@ -48,6 +60,7 @@ struct Plan {
   /// The problem as the family's kernel sees it: aligned if it is repacked, and with no epilogue if a reducer
   /// follows.
   Problem kernel_problem;
+  KernelSpec spec;  ///< what that kernel is compiled for
   Schedule schedule;
   Scratch scratch;
   PlanSource source = PlanSource::heuristic;
@@ -57,6 +70,9 @@ struct Plan {
 };
 
 std::string_view name_of(PlanSource source);
+
+/// Every field, as the C++ expression that instantiates the kernel.
+std::string describe(const KernelSpec& spec);
 
 /// Such as "cpu", "sm90" or "sm100".
 std::string_view backend_of(Family family);
@@ -70,7 +86,7 @@ std::vector<Config> catalogue(const Device& device);
 Plan plan(const Problem& problem, const Device& device, const TuningTable& table = TuningTable::built_in(),
           std::span<const Config> fused = {});
 
-/// The splits that K's strips fall into under an upper bound: equal shares, so many that none is empty.
-std::int64_t split_count(std::int64_t strips, std::int64_t most);
+/// How many splits so many K tiles fall into: at most `most`, all but the last of one size, and none empty.
+std::int64_t split_count(std::int64_t k_tiles, std::int64_t most);
 
 }  // namespace matmux

@@ -36,21 +36,20 @@ struct Problem {
   std::int64_t k = 0;
   Operand a{};
   Operand b{};
-  bool block_scaled = false;
   bool fast_accum = false;
   bool tf32 = false;
-  Steps steps{};
-  bool c_is_aligned = true;  ///< Layout::aligned holds of c, and of any residual
+  EpilogueOps ops{};
+  bool c_is_aligned = true;  ///< Layout::k_major holds of c, and of any residual
   HookForms hooks{};
   std::optional<int> split_k{};
   std::optional<Config> config{};
 
-  /// Packed operands in aligned allocations, with b stored (N,K) unless `b_is_k_by_n`. Of `steps`, in_fours
+  /// Packed operands in aligned allocations, with b stored (N,K) unless `b_is_k_by_n`. Of `ops`, vectorized
   /// is worked out here.
-  static Problem packed(std::int64_t m, std::int64_t n, std::int64_t k, DType input, const Steps& steps,
+  static Problem packed(std::int64_t m, std::int64_t n, std::int64_t k, DType input, const EpilogueOps& ops,
                         bool b_is_k_by_n = false);
   static Problem packed(std::int64_t m, std::int64_t n, std::int64_t k, DType input, DType output) {
-    return packed(m, n, k, input, Steps{.out = output});
+    return packed(m, n, k, input, EpilogueOps{.out = output});
   }
 
   /// Checks a call's arguments as matmul() does, and describes it. `lambdas` is for hooks that are not in
@@ -58,15 +57,11 @@ struct Problem {
   static Problem of(const ConstView& c, const ConstView& a, const ConstView& b, const Options& options = {},
                     const HookForms& lambdas = {});
 
-  [[nodiscard]] bool is_gated() const { return steps.activation == Activation::swiglu; }
+  [[nodiscard]] bool block_scaled() const { return a.block_scaled || b.block_scaled; }
+  [[nodiscard]] bool is_gated() const { return ops.activation == Activation::swiglu; }
   [[nodiscard]] std::int64_t c_cols() const { return is_gated() ? n / 2 : n; }
   [[nodiscard]] Mainloop mainloop() const {
-    return {a,
-            b,
-            block_scaled,
-            is_gated(),
-            fast_accum && is_fp8(a.type) && !block_scaled,
-            tf32 && a.type == DType::f32};
+    return {a, b, is_gated(), fast_accum && is_fp8(a.type) && !block_scaled(), tf32 && a.type == DType::f32};
   }
 
   bool operator==(const Problem&) const = default;

@@ -4,7 +4,7 @@
 #include <initializer_list>
 
 #include "matmux/config.hpp"
-#include "matmux/device/common/recipe.hpp"
+#include "matmux/device/common/kernel_spec.hpp"
 
 namespace matmux::detail {
 
@@ -12,7 +12,7 @@ struct Shortlist {
   struct Item {
     Config config;
     Store store = Store::rows;
-    bool is_linear = false;  ///< compiled for LinearSteps, and otherwise for AnySteps
+    bool is_linear = false;  ///< compiled for LinearOps, and otherwise for DynamicOps
   };
 
   Item items[32] = {};

@@ -18,8 +18,8 @@ nb::list cublaslt_proposals(nb::handle a, nb::handle b, nb::handle out, nb::hand
   static const auto& vendor = *new bench::Vendor(bench::cublaslt(context_for(site.first().device())));
   bench::Operands like = operands_of(site, b, out);
   if (is_fp8(like.a.type)) {
-    like.steps.scale_a = site.input("scale_a", scale_a).matrix();
-    like.steps.scale_b = site.input("scale_b", scale_b).matrix();
+    like.ops.scale_a = site.input("scale_a", scale_a).matrix();
+    like.ops.scale_b = site.input("scale_b", scale_b).matrix();
   }
   nb::list functions;
   for (const bench::Product& product : vendor.proposals(like)) {

@@ -74,11 +74,11 @@ nb::object sum_over_ranks(nb::handle x_object, Ranks& ranks, nb::handle out, nb:
                           Text pdl) {
   Site site("all_reduce", "x", x_object);
   const View x = tokens_of(site);
-  const Options steps = steps_from(site, x.cols, bias, residual, activation);
+  const Options ops = steps_from(site, x.cols, bias, residual, activation);
   const Scale factor = scale_from(site, "out_scale", out_scale);
   const Pdl level = pdl_from(site, pdl);
   const DType type = out_dtype.is_none() ? x.type : dtype_from("all_reduce", "out_dtype", out_dtype);
-  const std::int64_t cols = result_cols(x.cols, steps);
+  const std::int64_t cols = result_cols(x.cols, ops);
   Array& result =
       out.is_none() ? site.new_output("out", per_token(site, cols), type) : site.output("out", out);
   if (!out_dtype.is_none() && result.type() != type)
@@ -87,7 +87,7 @@ nb::object sum_over_ranks(nb::handle x_object, Ranks& ranks, nb::handle out, nb:
   const View c = require_per_token(site, result, cols);
   site.run([&](const Context&, Stream stream, Allocator*) {
     ranks.use(site, [&](Communicator& communicator) {
-      all_reduce(c, x, communicator, {steps.bias, steps.residual, steps.activation, factor, level, stream});
+      all_reduce(c, x, communicator, {ops.bias, ops.residual, ops.activation, factor, level, stream});
     });
   });
   return result.object();

@@ -1,22 +1,16 @@
 #include "api/state.hpp"
-#include "plan/sm100.hpp"
-#include "plan/sm90.hpp"
+#include "plan/family.hpp"
 #include "support/fail.hpp"
 
 namespace matmux {
 namespace {
 
-Store store_for(const Config& config, const Problem& problem) {
-  if (config.family == Family::sm100_persistent) return sm100::store_for(config, problem);
-  return config.family == Family::sm90_persistent ? sm90::store_for(problem) : Store::rows;
-}
-
 /// The fused kernels that were compiled for this problem, once its operands are aligned, and for this device.
 std::vector<Config> usable(const detail::FusedKernels& fused, Problem problem, Backend& backend) {
-  problem.a.layout = problem.b.layout = Layout::aligned;
+  problem.a.layout = problem.b.layout = Layout::k_major;
   std::vector<Config> configs;
   for (const detail::FusedKernel& kernel : fused.products) {
-    const bool stores_so = kernel.store == store_for(kernel.config, problem);
+    const bool stores_so = kernel.store == store_of(kernel.config, problem);
     const bool has_the_types = kernel.loop == problem.mainloop() && kernel.takes(problem);
     if (stores_so && has_the_types && backend.can_run(fused, kernel)) configs.push_back(kernel.config);
   }

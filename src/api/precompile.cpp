@@ -1,5 +1,6 @@
 #include "matmux/precompile.hpp"
 
+#include <climits>
 #include <map>
 #include <mutex>
 
@@ -10,6 +11,7 @@
 #include "backend/hip/compilers.hpp"
 #include "backend/hip/source.hpp"
 #include "jit/cache.hpp"
+#include "plan/family.hpp"
 #include "plan/sm100.hpp"
 #include "support/fail.hpp"
 #include "support/parallel.hpp"
@@ -21,22 +23,28 @@ namespace {
 struct Toolchain {
   decltype(&cuda::kernel_sources) sources;
   const jit::Compiler& compiler;
-  std::span<const Question> questions;
+  std::span<const KnownAnswer> known_answers;
 };
 
 Toolchain toolchain_for(const Device& device) {
   if (device.platform == Platform::hip)
-    return {hip::kernel_sources, hip::compiler_for(device.architecture), hip::kQuestions};
+    return {hip::kernel_sources, hip::compiler_for(device.architecture), hip::kKnownAnswers};
   return {cuda::kernel_sources, cuda::nvrtc(),
-          sm100::runs_on(device) ? cuda::kBlackwellQuestions : std::span<const Question>{}};
+          sm100::runs_on(device) ? cuda::kBlackwellKnownAnswers : std::span<const KnownAnswer>{}};
 }
 
-/// Where a family splits K only into planes, a small M needs the kernels that fill and add those. This is the
-/// fewest planes that bring them.
-int planes_to_compile(const Config& config, const Problem& like) {
-  if (config.family == Family::cdna_tiled) return 1;
-  const bool can_split = like.k > config.tiling.k && like.split_k.value_or(2) > 1;
-  return config.family == Family::sm100_persistent && can_split ? 2 : 0;
+/// The same config with K cut into planes, if the planner could ever pick that. All counts from 2 up share
+/// their kernels, so this takes the first that leaves no split of this K empty.
+std::optional<Config> in_planes(Config config, const Problem& like) {
+  constexpr int most_tried = 16;
+  const FamilyRules& rules = rules_of(config.family);
+  if (rules.k_tile == nullptr) return std::nullopt;
+  const std::int64_t k_tiles = ceil_div(like.k, rules.k_tile(config.tiling, like));
+  for (config.planes = 2; config.planes <= most_tried; ++config.planes) {
+    if (config.splits() > like.split_k.value_or(INT_MAX)) break;
+    if (split_count(k_tiles, config.splits()) == config.splits()) return config;
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -45,12 +53,9 @@ std::vector<Problem> catalogue_problems(const Device& device, const Problem& lik
   std::vector<Problem> problems;
   for (const Candidate& candidate : plan(like, device, {}).candidates) {
     if (!candidate.refusal.empty()) continue;
-    Config config = candidate.config;
-    problems.emplace_back(like).config = config;
-    if (const int planes = planes_to_compile(config, like); planes > 0 && config.planes == 0) {
-      config.planes = planes;
-      problems.emplace_back(like).config = config;
-    }
+    problems.emplace_back(like).config = candidate.config;
+    if (const std::optional<Config> split = in_planes(candidate.config, like))
+      problems.emplace_back(like).config = split;
   }
   return problems;
 }
@@ -72,7 +77,7 @@ std::size_t precompile(const Device& device, std::span<const Problem> problems,
     }
   };
   for (const Problem& problem : problems) add(problem);
-  for (const Question& question : toolchain.questions) add(question.problem());
+  for (const KnownAnswer& known : toolchain.known_answers) add(known.problem());
 
   const jit::Cache cache(directory, jit::Cache::Saving::required);
   std::mutex mutex;

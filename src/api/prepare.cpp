@@ -9,8 +9,7 @@ namespace {
 
 /// All that decides which kernels a plan needs. Sizes are not among it.
 struct KernelKey {
-  KernelKey(Problem sized, const Plan& plan)
-      : form(std::move(sized)), store(plan.schedule.store), in_fours(plan.kernel_problem.steps.in_fours) {
+  KernelKey(Problem sized, const Plan& plan) : form(std::move(sized)), spec(plan.spec) {
     form.m = form.n = form.k = 0;
     form.config = plan.config;
   }
@@ -18,8 +17,7 @@ struct KernelKey {
   bool operator==(const KernelKey&) const = default;
 
   Problem form;
-  Store store;
-  bool in_fours;
+  KernelSpec spec;
 };
 
 }  // namespace

@@ -45,7 +45,9 @@ void check_arguments(const View& q, const View& scale, const ConstView& x, const
 void quantize(const View& q, const View& scale, const ConstView& x, const Context& context,
               const QuantizeOptions& options) {
   check_arguments(q, scale, x, options);
-  if (scale.empty()) return;
+  // Even with no rows a GPU launches the kernel, because its wait is what makes constant_b safe for the next
+  // call.
+  if (scale.empty() && context.device().platform != Platform::cuda) return;
   const ConstView weight = options.norm_weight.value_or(ConstView{});
   // One row is its own tensor, and then one pass finds the scale.
   const bool is_one_token =

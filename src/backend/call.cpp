@@ -1,6 +1,5 @@
 #include "backend/call.hpp"
 
-#include "plan/validate.hpp"
 #include "support/fail.hpp"
 
 namespace matmux {
@@ -9,9 +8,9 @@ namespace {
 constexpr ScaleParam kOne{nullptr, 0, 1};
 
 /// Block scales belong to the main loop, and leave the epilogue a one.
-ScaleParam scale_param(const Scale& scale, ScaleForm form, std::int64_t ConstView::*stride) {
+ScaleParam scale_param(const Scale& scale, bool is_block_scaled, std::int64_t ConstView::*stride) {
   if (!scale.tensor) return {nullptr, 0, scale.number};
-  return form == ScaleForm::block
+  return is_block_scaled
              ? kOne
              : ScaleParam{static_cast<const float*>(scale.tensor->data), (*scale.tensor).*stride, 1};
 }
@@ -19,23 +18,21 @@ ScaleParam scale_param(const Scale& scale, ScaleForm form, std::int64_t ConstVie
 }  // namespace
 
 EpilogueParams Call::epilogue(const Problem& problem) const {
-  return {
-      .steps = problem.steps,
-      .m = static_cast<int>(c.rows),
-      .n = static_cast<int>(c.cols),
-      .c = strided(c),
-      .scale_a = scale_param(options.scale_a, form_of_scale_a(options.scale_a, a), &ConstView::row_stride),
-      .scale_b = scale_param(options.scale_b, form_of_scale_b(options.scale_b, b), &ConstView::col_stride),
-      .out_scale = scale_param(options.out_scale, ScaleForm::tensor, &ConstView::row_stride),
-      .bias = strided(options.bias.value_or(ConstView{})),
-      .residual = strided(options.residual.value_or(ConstView{}))};
+  return {.ops = problem.ops,
+          .m = static_cast<int>(c.rows),
+          .n = static_cast<int>(c.cols),
+          .c = strided(c),
+          .scale_a = scale_param(options.scale_a, problem.a.block_scaled, &ConstView::row_stride),
+          .scale_b = scale_param(options.scale_b, problem.b.block_scaled, &ConstView::col_stride),
+          .out_scale = scale_param(options.out_scale, false, &ConstView::row_stride),
+          .bias = strided(options.bias.value_or(ConstView{})),
+          .residual = strided(options.residual.value_or(ConstView{}))};
 }
 
-BlockScales Call::block_scales() const {
+BlockScales Call::block_scales(const Problem& problem) const {
   BlockScales scales{};
-  if (form_of_scale_a(options.scale_a, a) == ScaleForm::block) scales.a = strided(*options.scale_a.tensor);
-  if (form_of_scale_b(options.scale_b, b) == ScaleForm::block)
-    scales.b = strided(options.scale_b.tensor->transposed());
+  if (problem.a.block_scaled) scales.a = strided(*options.scale_a.tensor);
+  if (problem.b.block_scaled) scales.b = strided(options.scale_b.tensor->transposed());
   return scales;
 }
 
@@ -50,7 +47,7 @@ Buffer Call::callers_scratch(std::int64_t bytes) const {
 }
 
 EpilogueParams no_epilogue(const Problem& kernel_problem, void* planes) {
-  return {kernel_problem.steps,
+  return {kernel_problem.ops,
           static_cast<int>(kernel_problem.m),
           static_cast<int>(kernel_problem.n),
           {planes, kernel_problem.n, 1},

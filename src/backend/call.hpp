@@ -21,7 +21,7 @@ struct Call {
   const detail::ErasedHooks* lambdas;
 
   [[nodiscard]] EpilogueParams epilogue(const Problem& problem) const;
-  [[nodiscard]] BlockScales block_scales() const;
+  [[nodiscard]] BlockScales block_scales(const Problem& problem) const;
 
   /// Scratch memory from the caller's allocator. Null if there is none, or if `bytes` is zero.
   [[nodiscard]] Buffer callers_scratch(std::int64_t bytes) const;

@@ -13,9 +13,9 @@ float value_of(std::int64_t line, std::int64_t k) { return float((line * (k + 1)
 /// A question's matrices, one after another in one piece of memory.
 class Sheet {
  public:
-  static std::size_t bytes(const Question& q) { return 4 * part_bytes(q); }
+  static std::size_t bytes(const KnownAnswer& q) { return 4 * part_bytes(q); }
 
-  Sheet(const Question& q, void* memory)
+  Sheet(const KnownAnswer& q, void* memory)
       : question_(q),
         memory_(static_cast<std::byte*>(memory)),
         a_(part(0, q.type, q.m, q.k, q.a_is_k_by_m)),
@@ -54,8 +54,8 @@ class Sheet {
   }
 
  private:
-  static std::size_t part_bytes(const Question& q) {
-    return round_up(greater(greater(q.m, q.n) * q.k * size_of(q.type), q.m * q.n * 4), 256);
+  static std::size_t part_bytes(const KnownAnswer& q) {
+    return round_up(max(max(q.m, q.n) * q.k * size_of(q.type), q.m * q.n * 4), 256);
   }
 
   [[nodiscard]] View part(int index, DType type, std::int64_t rows, std::int64_t cols,
@@ -78,36 +78,37 @@ class Sheet {
   [[nodiscard]] float of_b(std::int64_t k, std::int64_t col) const { return value_of(question_.m + col, k); }
   static float of_bias(std::int64_t col) { return float(col % 101); }
 
-  Question question_;
+  KnownAnswer question_;
   std::byte* memory_;
   View a_, b_, bias_, c_;
 };
 
-void ask(Backend& backend, const Desk& desk, const Question& question) {
+void ask(Backend& backend, const ProbeStream& probe, const KnownAnswer& question) {
   std::vector<std::byte> host(Sheet::bytes(question));
-  const Buffer device = desk.allocate(host.size());
+  const Buffer device = probe.allocate(host.size());
   const Sheet on_host(question, host.data());
   const Sheet on_device(question, device.get());
   const Problem problem = on_device.problem();
 
   on_host.write_question();
-  desk.copy(device.get(), host.data(), host.size());
-  on_device.multiply(backend.prepare(problem, plan(problem, backend.device(), {}), nullptr), desk.stream);
-  desk.copy(host.data(), device.get(), host.size());
+  probe.copy(device.get(), host.data(), host.size());
+  on_device.multiply(backend.prepare(problem, plan(problem, backend.device(), {}), nullptr), probe.stream);
+  probe.copy(host.data(), device.get(), host.size());
   on_host.check_answer();
 }
 
 }  // namespace
 
-Problem Question::problem() const {
+Problem KnownAnswer::problem() const {
   std::vector<std::byte> memory(Sheet::bytes(*this));
   return Sheet(*this, memory.data()).problem();
 }
 
-void require_known_answers(Backend& backend, const Desk& desk, std::span<const Question> questions) {
-  for (const Question& question : questions) {
+void require_known_answers(Backend& backend, const ProbeStream& probe,
+                           std::span<const KnownAnswer> questions) {
+  for (const KnownAnswer& question : questions) {
     try {
-      ask(backend, desk, question);
+      ask(backend, probe, question);
     } catch (const Error& error) {
       fail(ErrorKind::device, "{} failed a small {} product by {}, compiled with {}: {}",
            backend.device().name, name_of(question.type), question.config, backend.compiler(), error.what());

@@ -6,7 +6,7 @@
 namespace matmux {
 
 /// A small product of small integers, with a bias, whose FP32 result is exact.
-struct Question {
+struct KnownAnswer {
   DType type;
   std::string_view config;
   std::int64_t m, n, k;
@@ -18,7 +18,7 @@ struct Question {
 };
 
 /// Where questions are asked. With a stream of its own, it stays out of any capture.
-struct Desk {
+struct ProbeStream {
   Stream stream;
   std::function<Buffer(std::size_t bytes)> allocate;
   /// In either direction, after the stream's work, and complete when it returns.
@@ -26,6 +26,7 @@ struct Desk {
 };
 
 /// Throws, saying which question failed and how, unless the back end answers all exactly.
-void require_known_answers(Backend& backend, const Desk& desk, std::span<const Question> questions);
+void require_known_answers(Backend& backend, const ProbeStream& probe,
+                           std::span<const KnownAnswer> questions);
 
 }  // namespace matmux

@@ -100,7 +100,7 @@ void Queue::launch(const Prepared& prepared, const Call& call) const {
   const BufferParams buffers = buffer_params(options);
   const void* hooks = call.lambdas != nullptr ? call.lambdas->lambdas : &buffers;
   const EpilogueParams epilogue = call.epilogue(prepared.problem);
-  KernelInputs inputs{call.a,   call.b.transposed(), call.block_scales(),
+  KernelInputs inputs{call.a,   call.b.transposed(), call.block_scales(prepared.problem),
                       epilogue, options.pdl,         options.constant_b};
 
   Buffer scratch = call.callers_scratch(plan.scratch.bytes());

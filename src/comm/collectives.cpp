@@ -32,7 +32,7 @@ Problem problem_of(std::string_view operation, const View& c, const ConstView& a
 
 /// Every multiplier is odd, so calls that differ in one number, by less than 2^24, never share a signature.
 u32 signature_of(const EpilogueParams& p, DType terms, bool follows_product) {
-  const Steps& s = p.steps;
+  const EpilogueOps& s = p.ops;
   u32 hash = 0;
   for (const int field : {p.m, p.n, int(terms), int(s.out), int(follows_product), int(s.has_bias),
                           int(s.activation), int(s.has_residual), int(s.has_out_scale)})
@@ -97,18 +97,18 @@ void all_reduce(const View& c, const ConstView& x, Communicator& communicator,
   // The steps are those of a product with no K.
   const ConstView a{nullptr, DType::f32, x.rows, 0};
   const ConstView b{nullptr, DType::f32, 0, x.cols};
-  const Options steps{.bias = options.bias,
-                      .residual = options.residual,
-                      .activation = options.activation,
-                      .out_scale = options.out_scale,
-                      .pdl = options.pdl,
-                      .stream = options.stream};
-  const Problem problem = problem_of(operation, c, a, b, steps);
+  const Options ops{.bias = options.bias,
+                    .residual = options.residual,
+                    .activation = options.activation,
+                    .out_scale = options.out_scale,
+                    .pdl = options.pdl,
+                    .stream = options.stream};
+  const Problem problem = problem_of(operation, c, a, b, ops);
   if (halves > 1 || !is_same(c, x)) result.require_apart_from(terms);
 
   Communicator::State& state = *communicator.state_;
   state.check(operation);
-  Reduction reduction = reduction_of(operation, {c, a, b, steps, nullptr}, problem, x, false);
+  Reduction reduction = reduction_of(operation, {c, a, b, ops, nullptr}, problem, x, false);
   for (const Piece& piece : cut(c, std::int64_t(state.options.buffer_bytes) / 4 / halves)) {
     reduction.piece = piece;
     state.route->reduce(reduction);

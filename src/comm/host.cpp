@@ -25,7 +25,7 @@ class HostRoute final : public Route {
     for (std::int64_t half = 0; reduction.x.data != nullptr && half < reduction.halves(); ++half)
       convert(sums.block(0, half * cols, rows, cols), reduction.x.block(row, col + half * p.n, rows, cols));
 
-    const View c{p.c.data, p.steps.out, p.m, p.n, p.c.row_stride, p.c.col_stride};
+    const View c{p.c.data, p.ops.out, p.m, p.n, p.c.row_stride, p.c.col_stride};
     try {
       sum(reduction.signature);
     } catch (const std::exception& error) {
@@ -54,7 +54,7 @@ class HostRoute final : public Route {
   }
 
   static void finish(const Reduction& reduction, const View& sums) {
-    const Epilogue<StepsAfterSum> epilogue(reduction.epilogue);
+    const Epilogue<OpsAfterSum> epilogue(reduction.epilogue);
     const Piece& piece = reduction.piece;
     const auto finish_row = [&](std::int64_t row) {
       auto* values = static_cast<float*>(sums.address(row, 0));

@@ -22,7 +22,7 @@ struct Reduction {
   int slot = 0;                 ///< which of two places the product took
   bool beside_product = false;  ///< the next piece's product runs meanwhile
 
-  [[nodiscard]] int halves() const { return epilogue.steps.activation == Activation::swiglu ? 2 : 1; }
+  [[nodiscard]] int halves() const { return epilogue.ops.activation == Activation::swiglu ? 2 : 1; }
 };
 
 class Route {

@@ -5,37 +5,19 @@
 #include <algorithm>
 
 #include "jit/hook_text.hpp"
+#include "plan/family.hpp"
+#include "plan/spec_text.hpp"
 
 namespace matmux::jit {
 namespace {
-
-std::string text_of(DType type) { return fmt::format("DType::{}", name_of(type)); }
-
-std::string text_of(const Operand& operand) {
-  return fmt::format("{{{}, Layout({})}}", text_of(operand.type), static_cast<int>(operand.layout));
-}
-
-std::string text_of(const Tiling& t) {
-  return fmt::format("Tiling{{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}}}", t.m, t.n, t.k, t.swap, t.stages,
-                     t.cluster_m, t.cluster_n, t.split_k, t.blocks_per_sm, t.turns);
-}
-
-std::string text_of(const Mainloop& l) {
-  return fmt::format("Mainloop{{{}, {}, {}, {}, {}, {}}}", text_of(l.a), text_of(l.b), l.block_scaled,
-                     l.gated, l.fast_accum, l.tf32);
-}
-
-std::string text_of(const Steps& s) {
-  return fmt::format("FixedSteps<Steps{{{}, {}, {}, {}, {}, Activation::{}, {}, {}, {}, {}}}>",
-                     text_of(s.out), s.token_scale, s.channel_scale, s.has_bias, text_of(s.bias),
-                     name_of(s.activation), s.has_residual, text_of(s.residual), s.has_out_scale, s.in_fours);
-}
 
 std::string text_of(const HookForms& hooks) {
   if (!hooks.has_map && !hooks.has_sink) return "using Hooks = NoHooks;";
   std::string buffers;
   for (std::size_t i = 0; i < hooks.buffers.size(); ++i) buffers += fmt::format(", {{buffers[{}]}}", i);
-  const auto buffer_type = [](DType type) { return fmt::format("NamedBuffer<Element<{}>>", text_of(type)); };
+  const auto buffer_type = [](DType type) {
+    return fmt::format("NamedBuffer<Element<{}>>", source_text(type));
+  };
   return fmt::format(R"({0}
 struct Hooks : BufferParams {{
   static constexpr bool has_map = {1}, has_sink = {2};
@@ -48,13 +30,13 @@ struct Hooks : BufferParams {{
                      buffers);
 }
 
-Source product_source(const Plan& plan, const ProductTemplate& product, const Dialect& dialect) {
+Source product_source(const Plan& plan, const Dialect& dialect) {
   const Problem& p = plan.kernel_problem;
   const std::string name = fmt::format("{}-{}-{}", name_of(Config{plan.config.family, plan.config.tiling}),
-                                       name_of(p.a.type), name_of(p.steps.out));
-  const std::string kernel = fmt::format("{}<{}, {}, {}{}>", product.name, text_of(plan.config.tiling),
-                                         text_of(p.mainloop()), product.own_arguments, text_of(p.steps));
-  return instantiate(name, product.header, kernel, p.hooks, dialect);
+                                       name_of(p.a.type), name_of(p.ops.out));
+  const KernelSource& kernel = rules_of(plan.config.family).source;
+  return instantiate(name, kernel.header, fmt::format("{}<{}>", kernel.name, source_text(plan.spec)), p.hooks,
+                     dialect);
 }
 
 }  // namespace
@@ -76,26 +58,24 @@ void {4}(const {5} Kernel::Params params, const {5} Hooks hooks) {{ Kernel::run(
   return {entry, text, dialect.flags, hooks.has_map || hooks.has_sink};
 }
 
-KernelSources kernel_sources(const Problem& problem, const Plan& plan, const ProductTemplate& product,
-                             const Dialect& dialect) {
+KernelSources kernel_sources(const Problem& problem, const Plan& plan, const Dialect& dialect) {
   KernelSources sources;
   if (plan.scratch.a_bytes + plan.scratch.b_bytes > 0) {
     sources.repack = instantiate("repack", "simt/repack.cuh",
                                  fmt::format("simt::Repack<u{}>", 8 * size_of(problem.a.type)), {}, dialect);
   }
-  if (!plan.kernel_problem.hooks.are_compiled) sources.product = product_source(plan, product, dialect);
+  if (!plan.kernel_problem.hooks.are_compiled) sources.product = product_source(plan, dialect);
   if (plan.config.planes > 0 && !problem.hooks.are_compiled) {
-    const std::string kernel = fmt::format("simt::Reduce<Element<{}>, {}>",
-                                           text_of(problem.mainloop().sum_type()), text_of(problem.steps));
+    const std::string kernel =
+        fmt::format("simt::Reduce<Element<{}>, StaticOps<{}>>", source_text(problem.mainloop().sum_type()),
+                    source_text(problem.ops));
     sources.reducer = instantiate("reduce", "simt/reduce.cuh", kernel, problem.hooks, dialect);
   }
   return sources;
 }
 
 std::vector<Source> quantize_sources(const Quantization& q, const Dialect& dialect) {
-  const std::string form = fmt::format("Quantization{{{}, {}, Granularity({}), {}, {}, {}, {}}}",
-                                       text_of(q.in), text_of(q.out), static_cast<int>(q.granularity),
-                                       q.is_static, q.normalizes, text_of(q.norm_weight), q.is_aligned);
+  const std::string form = source_text(q);
   const auto pass = [&](std::string_view name) {
     return instantiate(fmt::format("quantize_{}", name), "simt/quantize.cuh",
                        fmt::format("simt::Quantize<{}, simt::QuantizePass::{}>", form, name), {}, dialect);

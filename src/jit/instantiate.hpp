@@ -26,15 +26,7 @@ struct KernelSources {
   std::optional<Source> repack, product, reducer;
 };
 
-/// A family's kernel template. Its arguments are a Tiling, a Mainloop, any of its own, and the steps.
-struct ProductTemplate {
-  std::string_view header;  ///< under matmux/device
-  std::string_view name;
-  std::string own_arguments{};  ///< each followed by a comma
-};
-
-KernelSources kernel_sources(const Problem& problem, const Plan& plan, const ProductTemplate& product,
-                             const Dialect& dialect);
+KernelSources kernel_sources(const Problem& problem, const Plan& plan, const Dialect& dialect);
 
 /// In the order of their launches.
 std::vector<Source> quantize_sources(const Quantization& form, const Dialect& dialect);

@@ -13,7 +13,7 @@ constexpr Tiling kTilings[] = {{.m = 256, .n = 256, .k = 128, .stages = 1},
                                {.m = 64, .n = 64, .k = 256, .stages = 2},
                                {.m = 16, .n = 64, .k = 256, .stages = 2}};
 
-std::int64_t strip(const Tiling& t, const Problem& p) { return t.k / size_of(p.a.type); }
+std::int64_t k_tile(const Tiling& t, const Problem& p) { return t.k / size_of(p.a.type); }
 
 std::int64_t tiles(const Config& config, const Problem& p) {
   return ceil_div(p.m, config.tiling.m) * ceil_div(p.n, config.tiling.n) * std::max(config.planes, 1);
@@ -24,7 +24,7 @@ std::string_view refusal(const Tiling& t, const Problem& p) {
     return "the family's tiles are 256x256x128-stages1, and with stages2 128x128x128, 64x64x256 and "
            "16x64x256";
   }
-  return t.m == 256 && p.block_scaled ? "the scaled sums do not fit in registers" : "";
+  return t.m == 256 && p.block_scaled() ? "the scaled sums do not fit in registers" : "";
 }
 
 Schedule schedule(const Config& config, const Problem& p, const Device& /*device*/) {
@@ -33,7 +33,7 @@ Schedule schedule(const Config& config, const Problem& p, const Device& /*device
           .shared_bytes = cdna::Geometry{config.tiling}.shared_bytes(),
           .box_n = config.tiling.n,
           .stages = config.tiling.stages,
-          .split_depth = split_depth(config, strip(config.tiling, p), p)};
+          .split_depth = split_depth(config, k_tile(config.tiling, p), p)};
 }
 
 /// A step takes a soft maximum of its instructions, its loads and their latency. The rates of instructions
@@ -45,12 +45,12 @@ double estimate_us(const Config& config, const Schedule& schedule, const Problem
   constexpr double loaded_bytes_per_us = 32 * cycles_per_us;
   constexpr double gathered_per_us = 4 * cycles_per_us;
   const Tiling& t = config.tiling;
-  const auto depth = double(strip(t, p));
+  const auto depth = double(k_tile(t, p));
   const DType staged = cdna::staged_type(p.a.type, p.b.type, device.architecture);
   const int products_per_cycle =
       staged == DType::f32 ? 128 : (device.architecture == 950 ? 4096 : 2048) / size_of(staged);
   const auto load_us = [&](const Operand& operand, int lines) {
-    return operand.layout == Layout::aligned ? lines * t.k / loaded_bytes_per_us
+    return operand.layout == Layout::k_major ? lines * t.k / loaded_bytes_per_us
                                              : latency_us + lines * depth / gathered_per_us;
   };
   const double step_us = std::hypot(t.m * t.n * depth / (products_per_cycle * cycles_per_us),
@@ -67,16 +67,17 @@ FamilyRules cdna_tiled_rules() {
   const auto runs_on = [](const Device& d) {
     return d.platform == Platform::hip && (d.architecture == 942 || d.architecture == 950);
   };
-  return {Family::cdna_tiled,
-          "cdna_tiled",
-          "cdna",
-          runs_on,
-          {std::begin(kTilings), std::end(kTilings)},
-          refusal,
-          1,
-          strip,
-          schedule,
-          estimate_us};
+  return {.family = Family::cdna_tiled,
+          .name = "cdna_tiled",
+          .backend = "cdna",
+          .source = {"cdna/tiled.cuh", "cdna::Tiled"},
+          .runs_on = runs_on,
+          .features = {Feature::block_scales, Feature::gated},
+          .catalogue = {std::begin(kTilings), std::end(kTilings)},
+          .refusal = refusal,
+          .k_tile = k_tile,
+          .schedule = schedule,
+          .estimate_us = estimate_us};
 }
 
 }  // namespace matmux

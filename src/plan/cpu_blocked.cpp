@@ -18,7 +18,7 @@ std::string_view refusal(const Tiling& t, const Problem& /*problem*/) {
              : "the family takes a tile of at most 4096 a side, whose K is a multiple of 128, and no options";
 }
 
-std::int64_t strip(const Tiling& t, const Problem& /*problem*/) { return t.k; }
+std::int64_t k_tile(const Tiling& t, const Problem& /*problem*/) { return t.k; }
 
 Schedule schedule(const Config& config, const Problem& p, const Device& device) {
   const Tiling& t = config.tiling;
@@ -39,10 +39,10 @@ double estimate_us(const Config& config, const Schedule& schedule, const Problem
   const std::int64_t cols = std::min<std::int64_t>(t.n, p.n);
   const auto widen = [&](std::int64_t lines, const Operand& operand) {
     if (operand.layout == Layout::strided) return double(lines) * gather_penalty;
-    return operand.layout == Layout::transposed ? double(lines) + run_start
-                                                : double(lines) * (1 + run_start / t.k);
+    return operand.layout == Layout::mn_major ? double(lines) + run_start
+                                              : double(lines) * (1 + run_start / t.k);
   };
-  const bool takes_dots = rows <= cpu::kMostDottedRows && p.b.layout != Layout::transposed;
+  const bool takes_dots = rows <= cpu::kMostDottedRows && p.b.layout != Layout::mn_major;
   const double per_k = double(rows * (takes_dots ? cols : round_up(cols, 64))) / products_per_us +
                        (widen(rows, p.a) + widen(cols, p.b) * (takes_dots ? 0.5 : 1)) / widened_per_us;
   return double(ceil_div(schedule.blocks, device.units)) * double(std::min(schedule.split_depth, p.k) + 64) *
@@ -56,8 +56,16 @@ FamilyRules cpu_blocked_rules() {
   const std::vector<Tiling> tiles = {{.m = 8, .n = 32, .k = 4096},   {.m = 8, .n = 128, .k = 4096},
                                      {.m = 8, .n = 512, .k = 128},   {.m = 96, .n = 64, .k = 1024},
                                      {.m = 192, .n = 256, .k = 256}, {.m = 516, .n = 256, .k = 256}};
-  return {Family::cpu_blocked, "cpu_blocked", "cpu", runs_on, tiles, refusal, 1, strip, schedule,
-          estimate_us};
+  return {.family = Family::cpu_blocked,
+          .name = "cpu_blocked",
+          .backend = "cpu",
+          .runs_on = runs_on,
+          .features = {Feature::block_scales, Feature::gated},
+          .catalogue = tiles,
+          .refusal = refusal,
+          .k_tile = k_tile,
+          .schedule = schedule,
+          .estimate_us = estimate_us};
 }
 
 }  // namespace matmux

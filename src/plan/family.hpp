@@ -8,21 +8,39 @@
 
 namespace matmux {
 
-/// What the planner knows of a kernel family. A new family is one of these, and one line in families().
-/// Its functions see Plan::kernel_problem.
+/// What a main loop may have beyond a plain product. A family serves a feature only once it lists it, so a
+/// new feature starts out refused everywhere, by name.
+enum class Feature { block_scales, gated };
+
+/// A family's kernel: a class template that takes one KernelSpec.
+struct KernelSource {
+  std::string_view header;  ///< under matmux/device
+  std::string_view name;
+};
+
+/// All that the rest of the library knows of a kernel family. A new family is one of these, and one line in
+/// families(). Its functions are given Plan::kernel_problem.
 struct FamilyRules {
   Family family;
   std::string_view name;
   std::string_view backend;
+  KernelSource source{};  ///< Empty where the back end does not compile from a KernelSpec.
   bool (*runs_on)(const Device&);
+  std::vector<Feature> features;
   std::vector<Tiling> catalogue;
-  /// Why a tiling cannot serve a problem, or nothing if it can. It takes any tiling that a user may force.
+  /// Why a tiling cannot serve a problem, or nothing if it can. It must cope with any tiling that a user
+  /// forces.
   std::string_view (*refusal)(const Tiling&, const Problem&);
   /// How many blocks it takes to keep one of the device's units busy.
-  int blocks_per_unit;
+  int blocks_per_unit = 1;
+  /// How the kernel writes c. Null where it always uses Store::rows.
+  Store (*store)(const Config&, const Problem&) = nullptr;
+
   // The rest are called only for what was not refused.
-  /// The unit in which K may be cut into planes. Null where the family fills only one.
-  std::int64_t (*strip)(const Tiling&, const Problem&);
+
+  /// The elements of K in one tile of the main loop. Split-K cuts K at multiples of this, and adds the parts
+  /// in ascending order. Null where the family cannot fill more than one plane of partial sums.
+  std::int64_t (*k_tile)(const Tiling&, const Problem&) = nullptr;
   Schedule (*schedule)(const Config&, const Problem&, const Device&);
   double (*estimate_us)(const Config&, const Schedule&, const Problem&, const Device&);
 };
@@ -38,9 +56,14 @@ FamilyRules metal_matmul2d_rules();
 std::span<const FamilyRules> families();
 const FamilyRules& rules_of(Family family);
 
+/// Names a feature of the main loop that the family has not opted into, if there is one.
+std::string_view feature_refusal(const FamilyRules& rules, const Mainloop& loop);
+
+Store store_of(const Config& config, const Problem& problem);
+
 /// How much of K each split takes, but the last.
-inline std::int64_t split_depth(const Config& config, std::int64_t strip, const Problem& p) {
-  return ceil_div(ceil_div(p.k, strip), config.splits()) * strip;
+inline std::int64_t split_depth(const Config& config, std::int64_t k_tile, const Problem& p) {
+  return ceil_div(ceil_div(p.k, k_tile), config.splits()) * k_tile;
 }
 
 inline double memory_bytes_per_us(const Device& device) {

@@ -7,11 +7,11 @@ namespace matmux {
 namespace {
 
 constexpr std::int64_t kScratchAlignment = 256;
-constexpr std::int64_t kFewestStripsASplit = 2;
+constexpr std::int64_t kFewestKTilesPerSplit = 2;
 constexpr double kPassUs = 4;  // a launch, and borrowing the memory
 
 bool repacks(const Config& config, const Operand& operand) {
-  return config.repack && operand.layout != Layout::aligned;
+  return config.repack && operand.layout != Layout::k_major;
 }
 
 /// Saturates far above any limit, and far below overflow.
@@ -21,16 +21,16 @@ std::int64_t rounded_bytes(double bytes) {
 
 }  // namespace
 
-std::int64_t split_count(std::int64_t strips, std::int64_t most) {
-  return strips <= 1 ? 1 : ceil_div(strips, ceil_div(strips, std::max<std::int64_t>(most, 1)));
+std::int64_t split_count(std::int64_t k_tiles, std::int64_t most) {
+  return k_tiles <= 1 ? 1 : ceil_div(k_tiles, ceil_div(k_tiles, std::max<std::int64_t>(most, 1)));
 }
 
 Problem kernel_problem(const Config& config, const Problem& problem) {
   Problem seen = problem;
-  if (config.repack) seen.a.layout = seen.b.layout = Layout::aligned;
+  if (config.repack) seen.a.layout = seen.b.layout = Layout::k_major;
   if (config.planes > 0) {
-    seen.steps = {.out = problem.mainloop().sum_type(), .in_fours = problem.n % 4 == 0};
-    seen.c_is_aligned = seen.steps.in_fours;
+    seen.ops = {.out = problem.mainloop().sum_type(), .vectorized = problem.n % 4 == 0};
+    seen.c_is_aligned = seen.ops.vectorized;
     seen.hooks = {};
   }
   return seen;
@@ -56,15 +56,15 @@ double passes_us(const Config& config, const Problem& problem, const Device& dev
 
 std::optional<Config> with_planes(Config config, const Problem& problem, const Device& device) {
   const FamilyRules& rules = rules_of(config.family);
-  if (rules.strip == nullptr) return std::nullopt;
+  if (rules.k_tile == nullptr) return std::nullopt;
   const Tiling& t = config.tiling;
-  const std::int64_t strips = ceil_div(problem.k, rules.strip(t, problem));
+  const std::int64_t k_tiles = ceil_div(problem.k, rules.k_tile(t, problem));
   // Counted in whole tiles: a kernel that narrows its tiles to fill the device does better with deep ones.
   const std::int64_t tiles = ceil_div(problem.m, t.m) * ceil_div(problem.n, t.n);
   const std::int64_t most_splits = std::min<std::int64_t>(
       {std::int64_t{device.units} * rules.blocks_per_unit / std::max<std::int64_t>(tiles, 1),
-       strips / kFewestStripsASplit, problem.split_k.value_or(INT_MAX)});
-  const std::int64_t splits = split_count(strips, most_splits / t.split_k * t.split_k);
+       k_tiles / kFewestKTilesPerSplit, problem.split_k.value_or(INT_MAX)});
+  const std::int64_t splits = split_count(k_tiles, most_splits / t.split_k * t.split_k);
   if (splits % t.split_k != 0 || splits / t.split_k < 2) return std::nullopt;
   config.planes = static_cast<int>(splits / t.split_k);
   return config;

@@ -75,6 +75,7 @@ class Planner {
     const Problem seen = kernel_problem(choice.config, problem_);
     return {.config = choice.config,
             .kernel_problem = seen,
+            .spec = {choice.config.tiling, seen.mainloop(), store_of(choice.config, seen), seen.ops},
             .schedule = rules_of(choice.config.family).schedule(choice.config, seen, device_),
             .scratch = scratch_for(choice.config, problem_),
             .source = source,
@@ -84,7 +85,7 @@ class Planner {
 
  private:
   [[nodiscard]] bool has_unaligned_operand() const {
-    return problem_.a.layout != Layout::aligned || problem_.b.layout != Layout::aligned;
+    return problem_.a.layout != Layout::k_major || problem_.b.layout != Layout::k_major;
   }
 
   static bool is_better(const Candidate& x, const Candidate& y) {
@@ -94,13 +95,14 @@ class Planner {
   [[nodiscard]] std::string_view refusal(const Config& config, const Problem& seen) const {
     const FamilyRules& rules = rules_of(config.family);
     if (!rules.runs_on(device_)) return "its family is for other devices";
+    if (const std::string_view why = feature_refusal(rules, seen.mainloop()); !why.empty()) return why;
     if (const std::string_view why = rules.refusal(config.tiling, seen); !why.empty()) return why;
-    if (config.planes < 0 || config.planes > (rules.strip != nullptr ? kMostPlanes : 1))
+    if (config.planes < 0 || config.planes > (rules.k_tile != nullptr ? kMostPlanes : 1))
       return "the family cannot fill so many planes";
     if (problem_.split_k && config.splits() > *problem_.split_k)
       return "it splits K more often than split_k allows";
-    if (config.splits() > 1 &&
-        split_count(ceil_div(seen.k, rules.strip(config.tiling, seen)), config.splits()) != config.splits()) {
+    if (config.splits() > 1 && split_count(ceil_div(seen.k, rules.k_tile(config.tiling, seen)),
+                                           config.splits()) != config.splits()) {
       return "a split of K would be empty";
     }
     if (config.repack && reads_any_layout(device_)) return "the device reads any layout as it is";
@@ -115,22 +117,6 @@ class Planner {
 
 }  // namespace
 
-std::span<const FamilyRules> families() {
-  static const FamilyRules all[] = {sm100_persistent_rules(), sm90_skinny_rules(), sm90_persistent_rules(),
-                                    sm80_general_rules(),     cpu_blocked_rules(), cdna_tiled_rules(),
-                                    metal_matmul2d_rules()};
-  return all;
-}
-
-const FamilyRules& rules_of(Family family) {
-  for (const FamilyRules& rules : families()) {
-    if (rules.family == family) return rules;
-  }
-  fail(ErrorKind::argument, "{} is not a Family", static_cast<int>(family));
-}
-
-std::string_view backend_of(Family family) { return rules_of(family).backend; }
-
 std::string_view name_of(PlanSource source) {
   switch (source) {
     case PlanSource::table: return "table";
@@ -138,15 +124,6 @@ std::string_view name_of(PlanSource source) {
     case PlanSource::forced: break;
   }
   return "forced";
-}
-
-std::vector<Config> catalogue(const Device& device) {
-  std::vector<Config> configs;
-  for (const FamilyRules& rules : families()) {
-    if (!rules.runs_on(device)) continue;
-    for (const Tiling& tiling : rules.catalogue) configs.push_back({rules.family, tiling});
-  }
-  return configs;
 }
 
 Plan plan(const Problem& problem, const Device& device, const TuningTable& table,
@@ -159,9 +136,9 @@ Plan plan(const Problem& problem, const Device& device, const TuningTable& table
          "plan: hooks in source text need a GPU, but the device is the CPU; there, pass lambdas");
   }
   if (device.platform != Platform::cpu && problem.hooks.are_compiled && !problem.hooks.has_sink &&
-      is_fnuz(problem.steps.out)) {
+      is_fnuz(problem.ops.out)) {
     fail(ErrorKind::type, "plan: a __device__ map cannot write {}; give it as source text",
-         name_of(problem.steps.out));
+         name_of(problem.ops.out));
   }
   const Planner planner(problem, device, fused);
 

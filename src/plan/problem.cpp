@@ -15,15 +15,15 @@ constexpr std::initializer_list<DType> kWideFloats = {DType::bf16, DType::f16, D
 
 /// `lines` has its lines as rows.
 Layout layout_of(const ConstView& lines) {
-  if (has_rows_aligned_to(lines, kLineAlignment)) return Layout::aligned;
-  if (lines.cols == 1 || lines.col_stride == 1) return Layout::contiguous;
-  return has_rows_aligned_to(lines.transposed(), kLineAlignment) ? Layout::transposed : Layout::strided;
+  if (has_rows_aligned_to(lines, kLineAlignment)) return Layout::k_major;
+  if (lines.cols == 1 || lines.col_stride == 1) return Layout::k_major_unaligned;
+  return has_rows_aligned_to(lines.transposed(), kLineAlignment) ? Layout::mn_major : Layout::strided;
 }
 
 /// Notes how the kernels may access c, or a residual.
 void note_alignment(Problem& problem, const ConstView& view) {
   problem.c_is_aligned &= has_rows_aligned_to(view, kLineAlignment);
-  problem.steps.in_fours &=
+  problem.ops.vectorized &=
       view.cols % 4 == 0 && has_rows_aligned_to(view, std::int64_t{4} * size_of(view.type));
 }
 
@@ -80,8 +80,8 @@ HookForms hooks_of(const Options& options, const HookForms& lambdas) {
   return hooks;
 }
 
-void note_steps(Problem& problem, const ConstView& c, const ConstView& a, const ConstView& b,
-                const Options& options) {
+void note_epilogue(Problem& problem, const ConstView& c, const ConstView& a, const ConstView& b,
+                   const Options& options) {
   const auto require_f32 = [](const Scale& scale, std::string_view name) {
     if (scale.tensor) Argument{"matmul", name, *scale.tensor}.require_type({DType::f32});
   };
@@ -93,42 +93,43 @@ void note_steps(Problem& problem, const ConstView& c, const ConstView& a, const 
   const ScaleForm of_a = form_of_scale_a(options.scale_a, a);
   const ScaleForm of_b = form_of_scale_b(options.scale_b, b);
 
-  Steps& steps = problem.steps;
-  problem.block_scaled = of_a == ScaleForm::block || of_b == ScaleForm::block;
-  steps.token_scale = of_a == ScaleForm::line;
-  steps.channel_scale = of_b == ScaleForm::line;
-  // An i32 c refuses any step, which a scale for the whole tensor would otherwise not count as.
-  steps.has_out_scale = !options.out_scale.is_one() ||
-                        (c.type == DType::i32 && !(options.scale_a.is_one() && options.scale_b.is_one()));
+  EpilogueOps& ops = problem.ops;
+  problem.a.block_scaled = of_a == ScaleForm::block;
+  problem.b.block_scaled = of_b == ScaleForm::block;
+  ops.token_scale = of_a == ScaleForm::line;
+  ops.channel_scale = of_b == ScaleForm::line;
+  // An i32 c refuses any epilogue, which a scale for the whole tensor would otherwise not count as.
+  ops.has_out_scale = !options.out_scale.is_one() ||
+                      (c.type == DType::i32 && !(options.scale_a.is_one() && options.scale_b.is_one()));
   if (options.bias) {
     const Argument bias{"matmul", "bias", *options.bias};
     bias.require_shape(1, b.cols);
     bias.require_type(kWideFloats);
-    steps.has_bias = true;
-    steps.bias = options.bias->type;
+    ops.has_bias = true;
+    ops.bias = options.bias->type;
   }
   if (options.residual) {
     const Argument residual{"matmul", "residual", *options.residual};
     residual.require_shape(c.rows, c.cols);
     residual.require_type(kWideFloats);
-    steps.has_residual = true;
-    steps.residual = options.residual->type;
+    ops.has_residual = true;
+    ops.residual = options.residual->type;
     note_alignment(problem, *options.residual);
   }
 }
 
 }  // namespace
 
-Problem Problem::packed(std::int64_t m, std::int64_t n, std::int64_t k, DType input, const Steps& steps,
+Problem Problem::packed(std::int64_t m, std::int64_t n, std::int64_t k, DType input, const EpilogueOps& ops,
                         bool b_is_k_by_n) {
-  Problem problem{.m = m, .n = n, .k = k, .a = {input}, .b = {input}, .steps = steps};
+  Problem problem{.m = m, .n = n, .k = k, .a = {input}, .b = {input}, .ops = ops};
   validate(problem, "plan");
   problem.a.layout = layout_of({nullptr, input, m, k});
   problem.b.layout =
       layout_of(b_is_k_by_n ? ConstView{nullptr, input, k, n}.transposed() : ConstView{nullptr, input, n, k});
-  problem.steps.in_fours = true;
-  note_alignment(problem, {nullptr, steps.out, m, problem.c_cols()});
-  if (steps.has_residual) note_alignment(problem, {nullptr, steps.residual, m, problem.c_cols()});
+  problem.ops.vectorized = true;
+  note_alignment(problem, {nullptr, ops.out, m, problem.c_cols()});
+  if (ops.has_residual) note_alignment(problem, {nullptr, ops.residual, m, problem.c_cols()});
   return problem;
 }
 
@@ -139,7 +140,7 @@ Problem Problem::of(const ConstView& c, const ConstView& a, const ConstView& b, 
                   .k = a.cols,
                   .fast_accum = options.fast_accum,
                   .tf32 = options.tf32,
-                  .steps = {.out = c.type, .activation = options.activation},
+                  .ops = {.out = c.type, .activation = options.activation},
                   .hooks = hooks_of(options, lambdas),
                   .split_k = options.split_k,
                   .config = options.config};
@@ -161,21 +162,21 @@ Problem Problem::of(const ConstView& c, const ConstView& a, const ConstView& b, 
   problem.a = {a.type, layout_of(a)};
   problem.b = {b.type, layout_of(b.transposed())};
   note_alignment(problem, problem.hooks.has_sink ? ConstView{nullptr, DType::f32, c.rows, c.cols} : c);
-  note_steps(problem, c, a, b, options);
+  note_epilogue(problem, c, a, b, options);
   validate(problem, "matmul");
   return problem;
 }
 
 std::string describe(const Problem& p) {
   std::string text = fmt::format("(M,N,K) = ({},{},{}), {} x {} -> {}", p.m, p.n, p.k, name_of(p.a.type),
-                                 name_of(p.b.type), name_of(p.steps.out));
+                                 name_of(p.b.type), name_of(p.ops.out));
   const std::pair<bool, std::string_view> features[] = {
-      {p.block_scaled, "block scales"},
-      {p.steps.token_scale, "token scales"},
-      {p.steps.channel_scale, "channel scales"},
-      {p.steps.has_bias, "bias"},
-      {p.steps.activation != Activation::none, name_of(p.steps.activation)},
-      {p.steps.has_residual, "residual"},
+      {p.block_scaled(), "block scales"},
+      {p.ops.token_scale, "token scales"},
+      {p.ops.channel_scale, "channel scales"},
+      {p.ops.has_bias, "bias"},
+      {p.ops.activation != Activation::none, name_of(p.ops.activation)},
+      {p.ops.has_residual, "residual"},
       {p.mainloop().fast_accum, "fast_accum"},
       {p.mainloop().tf32, "tf32"},
       {p.hooks.has_map, "map"},

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "plan/family.hpp"
+#include "matmux/device.hpp"
 
 namespace matmux::sm100 {
 
@@ -8,8 +8,5 @@ namespace matmux::sm100 {
 inline bool runs_on(const Device& device) {
   return device.platform == Platform::cuda && (device.architecture == 100 || device.architecture == 103);
 }
-
-/// How a config's kernel writes a problem's c.
-Store store_for(const Config& config, const Problem& p);
 
 }  // namespace matmux::sm100

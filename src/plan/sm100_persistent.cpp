@@ -2,23 +2,22 @@
 
 #include "matmux/device/sm100/geometry.hpp"
 #include "plan/sm100.hpp"
-#include "plan/sm90.hpp"
+#include "plan/sm90_sm100.hpp"
 
 namespace matmux {
 namespace sm100 {
+namespace {
 
 /// A small M gains more from boxes of b that share the SMs out evenly than from TMA's stores, which need
 /// whole warps of lanes. Swapped, a gate and its up are in different warps.
 Store store_for(const Config& config, const Problem& p) {
   const Tiling& t = config.tiling;
-  const bool is_decode = t.swap && t.m <= 64 && t.cluster_n == 1 && !p.steps.has_residual;
+  const bool is_decode = t.swap && t.m <= 64 && t.cluster_n == 1 && !p.ops.has_residual;
   const bool needs_rows = p.hooks.has_sink || config.planes > 1 || (t.swap && p.is_gated());
-  return is_decode || needs_rows ? Store::rows : sm90::store_for(p);
+  return is_decode || needs_rows ? Store::rows : fastest_store(p);
 }
 
-namespace {
-
-// No card was at hand, so these follow from the B200's data sheet and from Hopper's fit. They only rank.
+// These are not measured. They follow from the B200's data sheet and from Hopper's fit. They only rank.
 constexpr double kClocksPerUs = 1700;
 constexpr double kStepClocks = 40;        ///< for the barriers of one stage
 constexpr double kPromotionClocks = 150;  ///< for the barriers and loads of one K block
@@ -68,15 +67,15 @@ std::string_view shape_refusal(const Tiling& t) {
 }
 
 std::string_view refusal(const Tiling& t, const Problem& p) {
-  if (const std::string_view why = sm90::operand_refusal(p); !why.empty()) return why;
+  if (const std::string_view why = operand_refusal(p); !why.empty()) return why;
   if (p.a.type == DType::i8) return "the family takes no INT8";
   if (const std::string_view why = shape_refusal(t); !why.empty()) return why;
   const Geometry g(t, p.mainloop(), store_for({.tiling = t}, p));
   const int run = g.loads.cols / g.halves;
-  if ((t.swap ? p.a : p.b).layout == Layout::transposed && run % sm90::kChunkLines != 0)
+  if ((t.swap ? p.a : p.b).layout == Layout::mn_major && run % kChunkLines != 0)
     return "each box that TMA loads of a transposed operand must be a multiple of 64 lines";
   if (run % 16 != 0) return "each block's gates must be a multiple of 16 columns";
-  if (g.accumulators() * g.tile.cols > kTensorMemoryCols)
+  if (g.accumulators() * g.tile.cols > kTmemCols)
     return "with block scales, a tile wider than 128 does not fit in tensor memory";
   if (std::min(g.stages(kLanes), Geometry(t, p.mainloop(), Store::rows).stages(kLanes)) < 2)
     return "two stages do not fit in shared memory";
@@ -91,12 +90,12 @@ std::int64_t clusters_per_plane(const Config& config, const Device& device) {
 /// Swapped, it takes the fewest waves that the tile allows, and then narrows the box until those are full.
 int box_n(const Config& config, const Geometry& g, const Problem& p, const Device& device) {
   const Tiling& t = config.tiling;
-  if (!t.swap || g.blocks > 1 || p.b.layout != Layout::aligned) return t.n;
+  if (!t.swap || g.blocks > 1 || p.b.layout != Layout::k_major) return t.n;
   const std::int64_t clusters = clusters_per_plane(config, device);
-  const std::int64_t strips = ceil_div(p.m, t.m);
-  const std::int64_t waves = ceil_div(strips * ceil_div(p.n, t.n), clusters);
-  const int unit = g.store == Store::rows ? sm90::kSwizzleRows * g.tile.halves : kWarpLanes;
-  return static_cast<int>(round_up(ceil_div(p.n, waves * clusters / strips), unit));
+  const std::int64_t tile_rows = ceil_div(p.m, t.m);
+  const std::int64_t waves = ceil_div(tile_rows * ceil_div(p.n, t.n), clusters);
+  const int unit = g.store == Store::rows ? kSwizzleRows * g.tile.halves : kWarpLanes;
+  return static_cast<int>(round_up(ceil_div(p.n, waves * clusters / tile_rows), unit));
 }
 
 std::int64_t cluster_tiles(const Tiling& t, int box, const Problem& p) {
@@ -110,25 +109,33 @@ Schedule schedule(const Config& config, const Problem& p, const Device& device) 
   const int rows = t.swap ? box : kLanes;
   const std::int64_t clusters = std::min(cluster_tiles(t, box, p), clusters_per_plane(config, device));
   const std::int64_t blocks = clusters * g.blocks * std::max(config.planes, 1);
+  // There is no multicast: each block of a pair keeps its half of the shared operand to itself.
+  const int a_lines = box_m(t, p) / t.cluster_n;
+  const int b_lines = box / t.cluster_m;
   return {.blocks = blocks,
           .threads = g.threads(),
-          .shared_bytes = g.data_bytes(rows) + sm90::kBarrierBytes,
+          .shared_bytes = g.data_bytes(rows) + kBarrierBytes,
           .box_n = box,
           .stages = g.stages(rows),
-          .band_height = sm90::band_height(t, p),
-          .split_depth = split_depth(config, sm90::step_depth(t, p), p),
-          .store = g.store,
-          .step_us = sm90::memory_step_us(t, blocks, box / t.cluster_m, device)};
+          .split_depth = split_depth(config, step_depth(t, p), p),
+          .tma = TmaSchedule{.a_lines = a_lines,
+                             .b_lines = b_lines,
+                             .a_box = a_lines,
+                             .b_box = b_lines / g.tile.halves,
+                             .store_rows = kWarpLanes,
+                             .store_cols = g.subtile_cols(),
+                             .raster_group = raster_group(t, p),
+                             .step_us = memory_step_us(t, blocks, b_lines, device)}};
 }
 
 /// A K step takes the longest of its instructions, its loads and its promotion. A tile's store hides behind
 /// the next tile's steps, unless the same warps promote those.
 double estimate(const Config& config, const Schedule& s, const Problem& p, const Device& device) {
   const Tiling& t = config.tiling;
-  const Geometry g(t, p.mainloop(), s.store);
+  const Geometry g(t, p.mainloop(), store_for(config, p));
   const std::int64_t tiles = cluster_tiles(t, s.box_n, p) * std::max(config.planes, 1);
   const auto waves = double(ceil_div(tiles, std::max(device.units / g.blocks, 1)));
-  const std::int64_t steps = s.split_depth / sm90::step_depth(t, p);
+  const std::int64_t steps = s.split_depth / step_depth(t, p);
 
   // A narrow instruction is bound by reading its operands from shared memory, a line a clock.
   const double tensor_clocks = std::max(2 * g.tile.cols, kLanes + g.loads.cols);
@@ -137,16 +144,16 @@ double estimate(const Config& config, const Schedule& s, const Problem& p, const
   const std::int64_t lines = std::min<std::int64_t>(g.loads.tiling.m, p.m) + s.box_n / t.cluster_m;
   const auto stage_bytes = double(lines * t.k);
   const double step_us =
-      sm90::soft_max({clocks / kClocksPerUs, stage_bytes / kSmBytesPerUs, kRoundTripUs / s.stages}, 6);
+      soft_max({clocks / kClocksPerUs, stage_bytes / kSmBytesPerUs, kRoundTripUs / s.stages}, 6);
 
-  const double store_us = 0.3 + g.turns() * (s.store == Store::rows ? 0.5 : t.swap ? 0.25 : 0.2);
+  const double store_us = 0.3 + g.turns() * (g.store == Store::rows ? 0.5 : t.swap ? 0.25 : 0.2);
   const double loop_us = double(steps) * step_us;
   const double chip_us =
       loop_us + (waves - 1) * (g.promotes() ? loop_us + store_us : std::max(loop_us, store_us));
   const double bytes =
-      double(p.m + p.n) * double(p.k) * size_of(p.a.type) + double(p.m * p.c_cols() * size_of(p.steps.out));
+      double(p.m + p.n) * double(p.k) * size_of(p.a.type) + double(p.m * p.c_cols() * size_of(p.ops.out));
   const double memory_us = bytes / kMemoryEfficiency / memory_bytes_per_us(device);
-  return kLaunchUs + (g.blocks > 1 ? kPairUs : 0) + sm90::soft_max({chip_us, memory_us}, 3) + store_us;
+  return kLaunchUs + (g.blocks > 1 ? kPairUs : 0) + soft_max({chip_us, memory_us}, 3) + store_us;
 }
 
 }  // namespace
@@ -154,8 +161,18 @@ double estimate(const Config& config, const Schedule& s, const Problem& p, const
 
 FamilyRules sm100_persistent_rules() {
   using namespace sm100;
-  return {Family::sm100_persistent, "sm100_persistent", "sm100", runs_on, make_catalogue(), refusal, 1,
-          sm90::step_depth,         schedule,           estimate};
+  return {.family = Family::sm100_persistent,
+          .name = "sm100_persistent",
+          .backend = "sm100",
+          .source = {"sm100/persistent.cuh", "sm100::Persistent"},
+          .runs_on = runs_on,
+          .features = {Feature::block_scales, Feature::gated},
+          .catalogue = make_catalogue(),
+          .refusal = refusal,
+          .store = store_for,
+          .k_tile = step_depth,
+          .schedule = schedule,
+          .estimate_us = estimate};
 }
 
 }  // namespace matmux

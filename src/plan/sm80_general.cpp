@@ -11,7 +11,7 @@ constexpr Tiling kTilings[] = {{.m = 128, .n = 128, .k = 128},
                                {.m = 64, .n = 64, .k = 64},
                                {.m = 16, .n = 64, .k = 128}};
 
-std::int64_t strip(const Tiling& t, const Problem& p) { return sm80::GeneralGeometry{t}.depth(p.a.type); }
+std::int64_t k_tile(const Tiling& t, const Problem& p) { return sm80::GeneralGeometry{t}.depth(p.a.type); }
 
 std::int64_t tiles(const Config& config, const Problem& p) {
   return ceil_div(p.m, config.tiling.m) * ceil_div(p.n, config.tiling.n) * std::max(config.planes, 1);
@@ -21,10 +21,10 @@ std::string_view refusal(const Tiling& t, const Problem& p) {
   if (std::find(std::begin(kTilings), std::end(kTilings), t) == std::end(kTilings)) {
     return "the family's tiles are 128x128x128, 128x128x64, 64x64x64 and 16x64x128, with no options";
   }
-  if (t.m == 128 && t.k == 128 && (p.a.layout != Layout::aligned || p.b.layout != Layout::aligned)) {
+  if (t.m == 128 && t.k == 128 && (p.a.layout != Layout::k_major || p.b.layout != Layout::k_major)) {
     return "so deep a step of unaligned operands does not fit in registers";
   }
-  if (t.m == 128 && p.block_scaled) return "the scaled sums do not fit in registers";
+  if (t.m == 128 && p.block_scaled()) return "the scaled sums do not fit in registers";
   return {};
 }
 
@@ -33,7 +33,7 @@ Schedule schedule(const Config& config, const Problem& p, const Device& /*device
           .threads = simt::kThreads,
           .shared_bytes = sm80::GeneralGeometry{config.tiling}.shared_bytes(),
           .box_n = config.tiling.n,
-          .split_depth = split_depth(config, strip(config.tiling, p), p)};
+          .split_depth = split_depth(config, k_tile(config.tiling, p), p)};
 }
 
 /// A step takes the longer of its arithmetic and its loads, and no less than the latency that a block cannot
@@ -43,12 +43,12 @@ double estimate_us(const Config& config, const Schedule& schedule, const Problem
   constexpr double barrier_us = 0.15;
   constexpr double latency_us = 0.7;
   const Tiling& t = config.tiling;
-  const auto depth = double(strip(t, p));
+  const auto depth = double(k_tile(t, p));
   const double products_per_us = p.a.type == DType::f32 && !p.tf32
                                      ? 150e3
                                      : 1000e3 * 2 / size_of(sm80::GeneralGeometry::shared_type(p.a.type));
   const auto load_us = [&](const Operand& operand, int lines) {
-    const double elements_per_us = operand.layout == Layout::aligned   ? 60e3 / size_of(operand.type)
+    const double elements_per_us = operand.layout == Layout::k_major   ? 60e3 / size_of(operand.type)
                                    : operand.layout == Layout::strided ? 8e3
                                                                        : 12e3;
     return lines * depth / elements_per_us;
@@ -65,16 +65,18 @@ double estimate_us(const Config& config, const Schedule& schedule, const Problem
 
 FamilyRules sm80_general_rules() {
   const auto runs_on = [](const Device& d) { return d.platform == Platform::cuda && d.architecture >= 80; };
-  return {Family::sm80_general,
-          "sm80_general",
-          "sm80",
-          runs_on,
-          {std::begin(kTilings), std::end(kTilings)},
-          refusal,
-          3,
-          strip,
-          schedule,
-          estimate_us};
+  return {.family = Family::sm80_general,
+          .name = "sm80_general",
+          .backend = "sm80",
+          .source = {"sm80/general.cuh", "sm80::General"},
+          .runs_on = runs_on,
+          .features = {Feature::block_scales, Feature::gated},
+          .catalogue = {std::begin(kTilings), std::end(kTilings)},
+          .refusal = refusal,
+          .blocks_per_unit = 3,
+          .k_tile = k_tile,
+          .schedule = schedule,
+          .estimate_us = estimate_us};
 }
 
 }  // namespace matmux

@@ -1,7 +1,6 @@
 #include "plan/sm90.hpp"
 
 #include <algorithm>
-#include <cmath>
 
 namespace matmux::sm90 {
 namespace {
@@ -37,7 +36,7 @@ struct ScaleClocks {
 };
 
 ScaleClocks scale_clocks(const Geometry& g) {
-  if (!g.loop.block_scaled) return {};
+  if (!g.loop.block_scaled()) return {};
   const int scales = g.tiling.swap ? g.cols / 4 : g.cols / g.scale_granule();
   return {16 + 2.9 * scales, g.tiling.swap ? 2.6 * scales : 2 + 5.1 * scales};
 }
@@ -45,7 +44,7 @@ ScaleClocks scale_clocks(const Geometry& g) {
 std::string_view shape_refusal(const Tiling& t, DType input) {
   const int rows = t.swap ? t.n : t.m;
   const int cols = t.swap ? t.m : t.n;
-  if (rows < kSlabRows || rows > 4 * kSlabRows || rows % kSlabRows != 0) {
+  if (rows < kMmaRows || rows > 4 * kMmaRows || rows % kMmaRows != 0) {
     return "the tile's M (its N when swapped) must be 64, 128, 192 or 256";
   }
   if (cols < 8 || (cols > 208 && cols != 256) || cols % 8 != 0) {
@@ -64,67 +63,17 @@ std::string_view shape_refusal(const Tiling& t, DType input) {
 
 }  // namespace
 
-double soft_max(std::initializer_list<double> limits, double sharpness) {
-  double sum = 0;
-  for (const double limit : limits) sum += std::pow(limit, sharpness);
-  return std::pow(sum, 1 / sharpness);
-}
-
-std::string_view operand_refusal(const Problem& p) {
-  constexpr std::int64_t largest_extent = kMaxExtent - 4096;      // so that a tile's far corner fits an int
-  constexpr std::int64_t largest_output = std::int64_t{1} << 36;  // so that the count of blocks does
-  if (p.a.type == DType::f32 && !p.tf32) return "tensor cores have no exact FP32";
-  if (p.m == 0 || p.n == 0 || p.k == 0) return "the product is empty";
-  for (const Operand& operand : {p.a, p.b}) {
-    if (is_fnuz(operand.type)) return "the tensor cores read FP8 in the OCP formats, not FNUZ";
-    if (operand.layout == Layout::transposed && size_of(operand.type) != 2)
-      return "only 16-bit operands are read transposed";
-    if (operand.layout == Layout::contiguous || operand.layout == Layout::strided) {
-      return "TMA needs a contiguous axis, and addresses and strides that are multiples of 16 bytes";
-    }
-  }
-  if (p.is_gated() && p.b.layout == Layout::transposed && p.c_cols() % 8 != 0)
-    return "the second half of b is not aligned for TMA";
-  if (p.is_gated() && p.block_scaled && p.c_cols() % kScaleBlock != 0)
-    return "the second half of b starts inside a block of scales";
-  if (std::max({p.m, p.n, p.k}) > largest_extent || p.m * p.n > largest_output) {
-    return "the problem is too large for 32-bit tile coordinates";
-  }
-  return {};
-}
-
-int band_height(const Tiling& t, const Problem& p) {
-  constexpr std::int64_t resident_bytes = 16 << 20;
-  constexpr std::int64_t fewest_rows = 2048;
-  const std::int64_t bands = ceil_div(p.m, greater(fewest_rows, resident_bytes / (p.k * size_of(p.a.type))));
-  return static_cast<int>(ceil_div(ceil_div(p.m, t.m * t.cluster_m), bands));
-}
-
 std::string_view common_refusal(const Tiling& t, const Problem& p) {
   if (const std::string_view why = operand_refusal(p); !why.empty()) return why;
   if (const std::string_view why = shape_refusal(t, p.a.type); !why.empty()) return why;
   const Geometry g(t, p.mainloop());
   const auto box_unit = [](const Operand& operand) {
-    return operand.layout == Layout::transposed ? kChunkLines : kSwizzleRows;
+    return operand.layout == Layout::mn_major ? kChunkLines : kSwizzleRows;
   };
   if (t.m % (t.cluster_n * box_unit(p.a)) != 0 || t.n % (t.cluster_m * g.halves * box_unit(p.b)) != 0) {
     return "each box that TMA loads must be a multiple of 8 lines, or of 64 for a transposed operand";
   }
   return g.registers_needed() > g.consumer_registers() ? "the accumulators do not fit in registers" : "";
-}
-
-Store store_for(const Problem& p) {
-  const Steps& steps = p.steps;
-  if (p.hooks.are_compiled && !steps.are_linear()) return Store::rows;
-  if (p.hooks.has_sink) return steps.in_fours && !steps.has_residual ? Store::staged : Store::rows;
-  // TMA writes whole units of 16 bytes.
-  const int size = size_of(steps.out);
-  if (!p.c_is_aligned || p.c_cols() * size % 16 != 0) return Store::rows;
-  if (steps.has_residual)
-    return size == 2 && steps.residual == steps.out ? Store::staged_residual : Store::rows;
-  if (size == 2) return Store::staged;
-  if (is_fnuz(steps.out)) return Store::rows;
-  return p.hooks.are_compiled ? Store::rows : size == 1 ? Store::staged_bytes : Store::staged_words;
 }
 
 int clusters_per_wave(const Geometry& g, const Device& device) {
@@ -149,13 +98,13 @@ double estimate_us(const Config& config, const Schedule& schedule, double tail_u
   // wgmma is bound by reading its 64 rows from shared memory.
   const auto a_rows = double(t.cluster_n == 1 ? std::min<std::int64_t>(t.m, p.m) : t.m);
   const double stage_bytes = (a_rows + schedule.box_n) * t.k;
-  const double slab_clocks = g.k_blocks * std::max(2.0 * g.cols, 80.0 + g.cols);
+  const double mma_tile_clocks = g.k_blocks * std::max(2.0 * g.cols, 80.0 + g.cols);
   const ScaleClocks scales = scale_clocks(g);
   const double tensor_us =
-      g.rows / double{kSlabRows} * (slab_clocks + g.k_blocks * scales.reading) / kTensorClocksPerUs;
+      g.rows / double{kMmaRows} * (mma_tile_clocks + g.k_blocks * scales.reading) / kTensorClocksPerUs;
   const double pause_clocks = kWaitClocks + (g.promotes ? kPromotionClocks + g.k_blocks * scales.forming : 0);
   const double consumer_us =
-      t.turns ? 0 : g.slabs * (slab_clocks + pause_clocks) / kTensorClocksPerUs / sharers;
+      t.turns ? 0 : g.mma_tiles * (mma_tile_clocks + pause_clocks) / kTensorClocksPerUs / sharers;
   const double round_trip_us = kRoundTripUs + (g.multicast_size() > 1 ? kPeerRoundTripUs : 0);
   const double refill_us = steps > schedule.stages ? round_trip_us / schedule.stages / sharers : 0;
   const double step_us = soft_max({tensor_us, consumer_us, stage_bytes / kSmBytesPerUs, refill_us}, 6) *
@@ -168,7 +117,7 @@ double estimate_us(const Config& config, const Schedule& schedule, double tail_u
                          double(waves - 1) * last_tail_us * (t.turns ? kTailInTurns : 1) +
                          l2_bytes / kL2BytesPerUs;
   const double memory_bytes =
-      double(p.m + p.n) * double(p.k) * size_of(p.a.type) + double(p.m * p.c_cols() * size_of(p.steps.out));
+      double(p.m + p.n) * double(p.k) * size_of(p.a.type) + double(p.m * p.c_cols() * size_of(p.ops.out));
   const double idle_per_busy =
       std::max(double(device.units * waves) / double(cluster_tiles * g.cluster_size()) - 1, 0.0);
   const double memory_us = memory_bytes * (1 + kIdleSmPenalty * idle_per_busy) / memory_bytes_per_us(device);

@@ -6,11 +6,11 @@ namespace {
 using namespace sm90;
 
 /// The deepest useful pipeline that leaves room to stage half of a tile's output. Warpgroups that take turns
-/// have the time to stage it in small pieces.
+/// have the time to stage it in small subtiles.
 int stages_for(const Tiling& t) {
   const Geometry g(t, {});
-  return lesser(
-      (g.data_budget() - (t.turns ? 2 * kSlabRows * kBlockBytes : t.m * t.n)) / g.stage_bytes(g.rows), 10);
+  return min((g.data_budget() - (t.turns ? 2 * kMmaRows * kBlockBytes : t.m * t.n)) / g.stage_bytes(g.rows),
+             10);
 }
 
 std::vector<Tiling> make_catalogue() {
@@ -62,58 +62,62 @@ std::string_view refusal(const Tiling& t, const Problem& p) {
   if (t.turns && Geometry(t, p.mainloop()).promotes)
     return "a warpgroup that promotes needs another to fill its pauses";
   if (t.swap && p.is_gated()) return "swapped, a gate and its up would be in different warps";
-  if (p.hooks.has_sink && store_for(p) == Store::staged && !t.swap && t.n % (p.is_gated() ? 32 : 16) != 0) {
+  if (p.hooks.has_sink && fastest_store(p) == Store::staged && !t.swap &&
+      t.n % (p.is_gated() ? 32 : 16) != 0) {
     return "a sink takes its neighbours along N from blocks of 16 columns";
   }
-  if (store_for(p) == Store::staged_bytes && !t.swap && t.n % (p.is_gated() ? 32 : 16) != 0)
+  if (fastest_store(p) == Store::staged_bytes && !t.swap && t.n % (p.is_gated() ? 32 : 16) != 0)
     return "TMA writes FP8 in units of 16 columns";
   if (t.stages < 2 || t.stages > kMaxStages) return "the pipeline needs from 2 to 30 stages";
-  if (PersistentGeometry(t, p.mainloop(), store_for(p)).stages < 2)
+  if (PersistentGeometry(t, p.mainloop(), fastest_store(p)).stages < 2)
     return "two stages do not fit in shared memory";
   return {};
 }
 
 Schedule schedule(const Config& config, const Problem& p, const Device& device) {
   const Tiling& t = config.tiling;
-  const PersistentGeometry g(t, p.mainloop(), store_for(p));
+  const PersistentGeometry g(t, p.mainloop(), fastest_store(p));
   const std::int64_t cluster_tiles = ceil_div(p.m, t.m * t.cluster_m) * ceil_div(p.n, t.n * t.cluster_n);
   const std::int64_t blocks =
-      lesser<std::int64_t>(cluster_tiles, clusters_per_wave(g, device)) * g.cluster_size();
+      min<std::int64_t>(cluster_tiles, clusters_per_wave(g, device)) * g.cluster_size();
+  TmaSchedule tma = tma_schedule(t, blocks, t.n, p, device);
+  tma.store_rows = kMmaRows;
+  tma.store_cols = g.subtile_cols();
+  tma.raster_group = raster_group(t, p);
   return {.blocks = blocks,
           .threads = g.threads(),
           .shared_bytes = g.data_bytes() + kBarrierBytes,
           .box_n = t.n,
           .stages = g.stages,
-          .band_height = band_height(t, p),
           .split_depth = split_depth(config, step_depth(t, p), p),
-          .store = g.store,
-          .step_us = memory_step_us(t, blocks, t.n, device)};
+          .tma = tma};
 }
 
 double estimate(const Config& config, const Schedule& s, const Problem& p, const Device& device) {
   const double sums = tile_kilo_elements(config.tiling, s, p);
-  const PersistentGeometry g(config.tiling, p.mainloop(), s.store);
-  if (s.store == Store::rows)
-    return estimate_us(config, s, 0.7 + (p.steps.in_fours ? 0.14 : 0.25) * sums, p, device);
-  // Pieces that the buffer cannot hold wait for the earlier ones to leave.
+  const PersistentGeometry g(config.tiling, p.mainloop(), fastest_store(p));
+  if (g.store == Store::rows)
+    return estimate_us(config, s, 0.7 + (p.ops.vectorized ? 0.14 : 0.25) * sums, p, device);
+  // Subtiles that the buffer cannot hold wait for the earlier ones to leave.
   const double waiting_bytes =
-      double(g.pieces() - g.buffered_pieces()) * g.piece_bytes() * (g.tiling.turns ? 1 : g.consumers);
-  return estimate_us(config, s, 0.5 + 0.038 * sums + 0.059 * g.pieces() + waiting_bytes / 87e3, p, device);
+      double(g.subtiles() - g.buffered_subtiles()) * g.subtile_bytes() * (g.tiling.turns ? 1 : g.consumers);
+  return estimate_us(config, s, 0.5 + 0.038 * sums + 0.059 * g.subtiles() + waiting_bytes / 87e3, p, device);
 }
 
 }  // namespace
 
 FamilyRules sm90_persistent_rules() {
-  return {Family::sm90_persistent,
-          "sm90_persistent",
-          "sm90",
-          runs_on,
-          make_catalogue(),
-          refusal,
-          1,
-          nullptr,
-          schedule,
-          estimate};
+  return {.family = Family::sm90_persistent,
+          .name = "sm90_persistent",
+          .backend = "sm90",
+          .source = {"sm90/persistent.cuh", "sm90::Persistent"},
+          .runs_on = runs_on,
+          .features = {Feature::block_scales, Feature::gated},
+          .catalogue = make_catalogue(),
+          .refusal = refusal,
+          .store = [](const Config&, const Problem& p) { return fastest_store(p); },
+          .schedule = schedule,
+          .estimate_us = estimate};
 }
 
 }  // namespace matmux

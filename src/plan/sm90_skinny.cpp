@@ -57,27 +57,27 @@ Schedule schedule(const Config& config, const Problem& p, const Device& device) 
   const Tiling& t = config.tiling;
   const SkinnyGeometry g(t, p.mainloop());
   const std::int64_t clusters = clusters_per_wave(g, device);
-  const std::int64_t strips_of_c = ceil_div(p.m, t.m * t.cluster_m) * greater(config.planes, 1);
-  const std::int64_t waves = ceil_div(strips_of_c * ceil_div(p.n, t.n * t.cluster_n), clusters);
-  const std::int64_t even_share = ceil_div(p.n, waves * clusters / strips_of_c * t.cluster_n);
-  const bool is_flexible = t.swap && p.b.layout == Layout::aligned;
+  const std::int64_t tile_rows = ceil_div(p.m, t.m * t.cluster_m) * max(config.planes, 1);
+  const std::int64_t waves = ceil_div(tile_rows * ceil_div(p.n, t.n * t.cluster_n), clusters);
+  const std::int64_t even_share = ceil_div(p.n, waves * clusters / tile_rows * t.cluster_n);
+  const bool is_flexible = t.swap && p.b.layout == Layout::k_major;
   const int box =
       is_flexible ? static_cast<int>(round_up(even_share, kSwizzleRows * t.cluster_m * g.halves)) : t.n;
   const std::int64_t depth = split_depth(config, step_depth(t, p), p);
-  const auto stages = static_cast<int>(lesser<std::int64_t>(g.most_stages(box), depth / step_depth(t, p)));
-  const std::int64_t blocks = strips_of_c * ceil_div(p.n, box * t.cluster_n) * g.cluster_size();
+  const auto stages = static_cast<int>(min<std::int64_t>(g.most_stages(box), depth / step_depth(t, p)));
+  const std::int64_t blocks = tile_rows * ceil_div(p.n, box * t.cluster_n) * g.cluster_size();
   return {.blocks = blocks,
           .threads = g.threads(),
           .shared_bytes = g.data_bytes(box, stages) + kBarrierBytes,
           .box_n = box,
           .stages = stages,
           .split_depth = depth,
-          .step_us = memory_step_us(t, blocks, box, device)};
+          .tma = tma_schedule(t, blocks, box, p, device)};
 }
 
 double estimate(const Config& config, const Schedule& s, const Problem& p, const Device& device) {
   const double sums = tile_kilo_elements(config.tiling, s, p);
-  const double store_us = 1 + (p.steps.in_fours ? 0.075 : 0.18) * sums;
+  const double store_us = 1 + (p.ops.vectorized ? 0.075 : 0.18) * sums;
   const double reduce_us = config.tiling.split_k > 1 ? 0.37 + 0.11 * sums : 0;
   // Over half of that is hidden where the next launch can start beside this one.
   const bool leaves_room = s.blocks <= device.units &&
@@ -92,8 +92,17 @@ double estimate(const Config& config, const Schedule& s, const Problem& p, const
 }  // namespace
 
 FamilyRules sm90_skinny_rules() {
-  return {Family::sm90_skinny, "sm90_skinny", "sm90",  runs_on, make_catalogue(), refusal, 1,
-          step_depth,          schedule,      estimate};
+  return {.family = Family::sm90_skinny,
+          .name = "sm90_skinny",
+          .backend = "sm90",
+          .source = {"sm90/skinny.cuh", "sm90::Skinny"},
+          .runs_on = runs_on,
+          .features = {Feature::block_scales, Feature::gated},
+          .catalogue = make_catalogue(),
+          .refusal = refusal,
+          .k_tile = step_depth,
+          .schedule = schedule,
+          .estimate_us = estimate};
 }
 
 }  // namespace matmux

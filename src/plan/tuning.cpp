@@ -89,8 +89,8 @@ std::string TuningRow::kind_of(DType type, bool block_scaled) {
 
 bool TuningRow::covers(const Problem& p, const Device& on) const {
   return n == p.n && k == p.k && m_min <= p.m && p.m <= m_max && equal_ignoring_case(device, on.name) &&
-         (equal_ignoring_case(dtype, kind_of(p.a.type, p.block_scaled)) ||
-          equal_ignoring_case(dtype, kind_of(twin_of(p.a.type), p.block_scaled)));
+         (equal_ignoring_case(dtype, kind_of(p.a.type, p.block_scaled())) ||
+          equal_ignoring_case(dtype, kind_of(twin_of(p.a.type), p.block_scaled())));
 }
 
 TuningTable TuningTable::parse(std::string_view csv, std::string_view origin) {

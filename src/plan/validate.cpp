@@ -35,13 +35,13 @@ void validate_types(const Problem& p, std::string_view operation) {
          "{}: a and b must both be FP8, or have one type of bf16, f16, f32 and i8, but a is {} and b is {}",
          operation, name_of(p.a.type), name_of(p.b.type));
   }
-  if (p.steps.out == DType::i8 || (p.steps.out == DType::i32 && p.a.type != DType::i8)) {
+  if (p.ops.out == DType::i8 || (p.ops.out == DType::i32 && p.a.type != DType::i8)) {
     fail(ErrorKind::type, "{}: c must be a floating-point type, or i32 for i8 inputs, but it is {} for {}",
-         operation, name_of(p.steps.out), name_of(p.a.type));
+         operation, name_of(p.ops.out), name_of(p.a.type));
   }
-  const bool has_float_steps = p.steps != Steps{.out = p.steps.out, .in_fours = p.steps.in_fours} ||
-                               p.block_scaled || p.hooks.has_map || p.hooks.has_sink;
-  if (p.steps.out == DType::i32 && has_float_steps) {
+  const bool has_float_ops = p.ops != EpilogueOps{.out = p.ops.out, .vectorized = p.ops.vectorized} ||
+                             p.block_scaled() || p.hooks.has_map || p.hooks.has_sink;
+  if (p.ops.out == DType::i32 && has_float_ops) {
     fail(
         ErrorKind::type,
         "{}: an i32 c never passes through a float, so it takes no scale, bias, residual, activation or hook",

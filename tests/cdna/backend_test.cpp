@@ -98,8 +98,8 @@ TEST(Hip, AContextSaysWhyItDeclinesAGpu) {
 
 /// The catalogue's plain kernels are in check_catalogue.py. These are the ones that need the most registers.
 TEST(Clang, EveryFeatureAndPassCompilesWithoutSpills) {
-  const Steps everything{DType::e4m3fnuz,  true, true,        true, DType::bf16,
-                         Activation::gelu, true, DType::bf16, true};
+  const EpilogueOps everything{DType::e4m3fnuz,  true, true,        true, DType::bf16,
+                               Activation::gelu, true, DType::bf16, true};
   std::vector<Problem> problems = {
       Problem::packed(4096, 4096, 4096, DType::e4m3, everything),
       Problem::packed(4096, 4098, 4096, DType::bf16, {.activation = Activation::swiglu}, true),
@@ -107,7 +107,7 @@ TEST(Clang, EveryFeatureAndPassCompilesWithoutSpills) {
       Problem::packed(4096, 4096, 4097, DType::i8, everything)};
   problems[0].config = problems[1].config = parse_config("cdna_tiled-256x256x128-stages1");
   problems[0].hooks = {.has_map = true, .map = "v * gain[col]", .buffers = {{"gain", DType::f16}}};
-  problems[2].block_scaled = problems[3].block_scaled = true;
+  problems[2].a.block_scaled = problems[3].b.block_scaled = true;
   problems[2].config = parse_config("cdna_tiled-128x128x128-stages2");
   problems[3].config = parse_config("cdna_tiled-64x64x256-stages2-planes2-repack");
   for (const Device& device : {target("mi300x"), target("mi355x")}) {

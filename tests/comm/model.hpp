@@ -21,11 +21,11 @@ inline constexpr const char* kInstructions = R"(
 #include "matmux/device/simt/overlap.cuh"
 namespace matmux::simt {
 MATMUX_DEVICE void release_and_dawdle() {
-  release_next_kernel();
+  griddepcontrol_launch_dependents();
   if ((u32(clock64()) * 0x9e3779b1 >> 8) % 256 == 0) __nanosleep(100000);
 }
 }
-#define release_next_kernel release_and_dawdle
+#define griddepcontrol_launch_dependents release_and_dawdle
 
 namespace matmux {
 struct ModelInstructions {

@@ -17,8 +17,8 @@ struct Params { Bf16 *x, *c; u32 *calls, *errors; int last_count, next_count, ra
 MATMUX_DEVICE u32 mixed(u32 call, u32 rank, u32 i) { return (call * 0x632be5ab + rank * 0x85ebca6b + i) * 0x9e3779b1 >> 12; }
 MATMUX_DEVICE float term(u32 call, u32 rank, u32 i) { return float(mixed(call, rank, i) % 32) - 16; }
 extern "C" __global__ void between_calls(const Params p, const NoHooks) {
-  simt::wait_for_previous_kernel();
-  simt::release_next_kernel();
+  simt::griddepcontrol_wait();
+  simt::griddepcontrol_launch_dependents();
   const u32 call = *p.calls;
   for (int i = threadIdx.x; call > 0 && i < p.last_count; i += blockDim.x) {
     float sum = 0;

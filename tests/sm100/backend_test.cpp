@@ -3,6 +3,7 @@
 
 #include "backend/cuda/driver.hpp"
 #include "backend/cuda/nvrtc.hpp"
+#include "backend/cuda/tma_params.hpp"
 #include "bench/choice.hpp"
 #include "bench/suite.hpp"
 #include "jit/cache.hpp"
@@ -16,8 +17,8 @@ namespace {
 
 const Device& b200() { return target("b200"); }
 
-Problem fp8(std::int64_t m, std::int64_t n, std::int64_t k, const Steps& steps = {}) {
-  return Problem::packed(m, n, k, DType::e4m3, steps);
+Problem fp8(std::int64_t m, std::int64_t n, std::int64_t k, const EpilogueOps& ops = {}) {
+  return Problem::packed(m, n, k, DType::e4m3, ops);
 }
 
 // The words are those that CUTLASS 4.7's UMMA::make_instr_desc and UMMA::SmemDescriptor give.
@@ -26,20 +27,20 @@ TEST(Descriptors, AreTheWordsOfCutlass) {
   using enum Layout;
   using sm100::instruction_descriptor;
   EXPECT_EQ(instruction_descriptor({bf16}, {bf16}, 128, 256), 0x08400490);
-  EXPECT_EQ(instruction_descriptor({f16, transposed}, {f16}, 256, 96), 0x10188010);
-  EXPECT_EQ(instruction_descriptor({bf16}, {bf16, transposed}, 256, 256), 0x10410490);
+  EXPECT_EQ(instruction_descriptor({f16, mn_major}, {f16}, 256, 96), 0x10188010);
+  EXPECT_EQ(instruction_descriptor({bf16}, {bf16, mn_major}, 256, 256), 0x10410490);
   EXPECT_EQ(instruction_descriptor({e4m3}, {e5m2}, 128, 16), 0x08040410);
   EXPECT_EQ(instruction_descriptor({e5m2}, {e4m3}, 256, 224), 0x10380090);
   EXPECT_EQ(instruction_descriptor({f32}, {f32}, 128, 48), 0x080c0910);
-  EXPECT_EQ(sm100::operand_descriptor(aligned, 0x1008400), 0x4000404000000840);
-  EXPECT_EQ(sm100::operand_descriptor(transposed, 0x38000), 0x4000404002003800);
+  EXPECT_EQ(sm100::operand_descriptor(k_major, 0x1008400), 0x4000404000000840);
+  EXPECT_EQ(sm100::operand_descriptor(mn_major, 0x38000), 0x4000404002003800);
 }
 
 TEST(Descriptors, DecodeToWhereTmaPutsEachElement) {
   constexpr u32 tile = 0x9400;
-  for (const auto& [layout, size] : {std::pair(Layout::aligned, 1U), std::pair(Layout::aligned, 2U),
-                                     std::pair(Layout::aligned, 4U), std::pair(Layout::transposed, 2U)}) {
-    const bool is_transposed = layout == Layout::transposed;
+  for (const auto& [layout, size] : {std::pair(Layout::k_major, 1U), std::pair(Layout::k_major, 2U),
+                                     std::pair(Layout::k_major, 4U), std::pair(Layout::mn_major, 2U)}) {
+    const bool is_transposed = layout == Layout::mn_major;
     for (u32 i = 0; i < 256 * 128; i += size) {
       const u32 line = i / 128;
       const u32 k = i % 128 / size;
@@ -98,7 +99,7 @@ TEST(Dispatch, AnOutlierRowComesFirstButOnlyInItsWindow) {
     EXPECT_EQ(name_of(chosen.config) == table.rows[0].config, m == 9 || m == 63);
   }
   Problem too_wide = fp8(16, 4096, 4096);
-  too_wide.block_scaled = true;
+  too_wide.a.block_scaled = true;
   TuningTable for_blocks = table;
   for_blocks.rows[0].dtype = "e4m3-block";
   EXPECT_EQ(plan(too_wide, b200(), for_blocks).source, PlanSource::heuristic);
@@ -108,7 +109,7 @@ TEST(Dispatch, AResidualComesByTmaAndHooksNeedNoSecondKernel) {
   for (const std::int64_t m : bench::kSuiteM) {
     Problem p = fp8(m, 4096, 4096, {.has_bias = true, .has_residual = true, .residual = DType::bf16});
     p.split_k = 1;
-    EXPECT_EQ(plan(p, b200()).schedule.store, Store::staged_residual) << m;
+    EXPECT_EQ(plan(p, b200()).spec.store, Store::staged_residual) << m;
     p.hooks = {.has_map = true, .has_sink = true};
     EXPECT_EQ(plan(p, b200()).config.planes, 0) << m;
   }
@@ -130,6 +131,18 @@ TEST(Dispatch, WhatTheFamilyDeclinesGoesToTheGeneralKernel) {
   }
 }
 
+TEST(TensorMaps, OnlySmallOnesOnBlackwellLoseTheBitThatTheDriverSetsWrongly) {
+  const auto second_word = [](std::int64_t span_bytes, int architecture) {
+    sm90_sm100::TensorMap map{{~u64{0}, ~u64{0}}};
+    cuda::correct_tensor_map(map, span_bytes, architecture);
+    return ~map.opaque[1];
+  };
+  EXPECT_EQ(second_word((128 << 10) - 1, 100), 1 << 21);
+  EXPECT_EQ(second_word(64, 103), 1 << 21);
+  EXPECT_EQ(second_word(128 << 10, 100), 0);
+  EXPECT_EQ(second_word(64, 90), 0);
+}
+
 /// precompile() throws on a spill.
 std::size_t compile_catalogue(int architecture, const Problem& like, std::size_t one_in,
                               std::size_t first = 0) {
@@ -149,33 +162,33 @@ TEST(Compilation, OfTheCatalogueIsCleanForBothChips) {
 }
 
 TEST(Compilation, OfASpreadIsCleanWithEachFeature) {
-  const Steps everything{DType::bf16,      true, true,        true, DType::bf16,
-                         Activation::gelu, true, DType::bf16, true};
+  const EpilogueOps everything{DType::bf16,      true, true,        true, DType::bf16,
+                               Activation::gelu, true, DType::bf16, true};
   std::vector<Problem> likes{fp8(4096, 4096, 16384, everything),
                              fp8(4096, 4096, 16384, everything),
                              fp8(4096, 4097, 16384),
                              fp8(4096, 4096, 16384, {.out = DType::e4m3, .activation = Activation::swiglu}),
                              Problem::packed(4096, 4096, 16384, DType::f32, DType::f32),
-                             Problem::packed(4096, 4096, 16384, DType::f16, Steps{DType::f16}, true)};
-  likes[1].block_scaled = likes[2].block_scaled = likes[4].tf32 = true;
+                             Problem::packed(4096, 4096, 16384, DType::f16, EpilogueOps{DType::f16}, true)};
+  likes[1].a.block_scaled = likes[2].b.block_scaled = likes[4].tf32 = true;
   for (std::size_t i = 0; i < likes.size(); ++i)
     EXPECT_GE(compile_catalogue(i % 2 == 0 ? 100 : 103, likes[i], 5, i), 2) << describe(likes[i]);
 }
 
 /// One wgmma of 64 by 64, on a copy of `image` in shared memory.
 constexpr const char* kOneWgmma = R"(
-#include "matmux/device/sm90/tma.cuh"
+#include "matmux/device/sm90_sm100/tma.cuh"
 #include "matmux/device/sm90/wgmma.cuh"
 using namespace matmux;
 using namespace matmux::sm90;
 extern "C" __global__ void kernel(const u8* image, float* sums, u64 rows, u64 cols) {
   __shared__ __align__(1024) u8 copy[32768];
   for (int i = threadIdx.x; i < sizeof copy; i += 128) copy[i] = image[i];
-  publish_to_tma();
+  fence_proxy_async();
   __syncthreads();
   const u32 start = descriptor_address(shared_address(copy));
   float d[32];
-  wgmma_begin();
+  wgmma_fence();
   wgmma<Instruction<OPERAND, OPERAND>>(d, rows + start, cols + start, 0);
   wgmma_commit();
   wgmma_wait<0>(d);
@@ -214,7 +227,7 @@ class Wgmma : public DeviceTest {
 
     const u32 size = size_of(operand.type);
     const auto decoded = [&](u64 descriptor, u32 line, u32 k) {
-      const u32 at = model::Matrix(descriptor).address(line, k, size, operand.layout == Layout::transposed);
+      const u32 at = model::Matrix(descriptor).address(line, k, size, operand.layout == Layout::mn_major);
       u32 bits = 0;
       std::memcpy(&bits, image.host().address(0, at / size), size);
       return model::value_of(bits, operand.type);
@@ -236,7 +249,7 @@ TEST_F(Wgmma, ReadsWhatTheModelDecodes) {
   std::mt19937_64 random(7);
   for (const Operand operand :
        {Operand{DType::e4m3}, Operand{DType::e5m2}, Operand{DType::f16}, Operand{DType::f32},
-        Operand{DType::bf16}, Operand{DType::bf16, Layout::transposed}}) {
+        Operand{DType::bf16}, Operand{DType::bf16, Layout::mn_major}}) {
     Mirrored image = matrix(operand.type, 1, 32768 / size_of(operand.type),
                             [&](auto, auto) { return float(random() % 9) - 4; });
     CUfunction kernel = load(operand);

@@ -104,22 +104,22 @@ WRONG = r"^wrong$|but should be"
 # Which rule is broken first depends on timing.
 OUT_OF_STEP = r"model: (columns are used|an mma overwrites|an operand changed|.*exited|the kernel is stuck)"
 BUGS = {
-    "early_phase": ("wait(full(), lap())", "wait(full(), lap() ^ 1)", f"{OUT_OF_STEP}|{WRONG}"),
-    "late_phase": ("wait(empty(), lap() ^ 1)", "wait(empty(), lap())", "model: the kernel is stuck"),
+    "early_phase": ("wait(full(), phase())", "wait(full(), phase() ^ 1)", f"{OUT_OF_STEP}|{WRONG}"),
+    "late_phase": ("wait(empty(), phase() ^ 1)", "wait(empty(), phase())", "model: the kernel is stuck"),
     "operand_swizzle": ("swizzle_128 = 2", "swizzle_128 = 4", WRONG),
     "store_swizzle": ("box + (offset ^ (offset / 128", "box + (offset ^ (offset / 256", WRONG),
     "no_version": ("version = 1", "version = 0", "model: a matrix descriptor is invalid"),
     "count_too_high": ("init(G.blocks * kStoreWarps)", "init(17)", "model: the kernel is stuck"),
     "count_too_low": ("init(G.blocks * kStoreWarps)", "init(kStoreWarps)", OUT_OF_STEP),
     "stage_freed_early": (
-        "arrive_after_mma<G.blocks>(ring_.empty());",
-        "for (u32 rank = 0; rank < G.blocks; ++rank) ring_.empty().arrive_at_peer(rank);",
+        "tcgen05_commit<G.blocks>(pipeline_.empty());",
+        "for (u32 rank = 0; rank < G.blocks; ++rank) pipeline_.empty().arrive_at_peer(rank);",
         "model: an operand changed",
     ),
-    "no_load_wait": ("    wait_for_loads();", "", "model: a thread signals before tcgen05.wait::ld"),
-    "no_fence": ("parity);\n    fence_after_wait();", "parity);", "model: a load follows a wait"),
+    "no_load_wait": ("    tcgen05_wait_ld();", "", "model: a thread signals before tcgen05.wait::ld"),
+    "no_fence": ("parity);\n    tcgen05_fence_after_sync();", "parity);", "model: a load follows a wait"),
     "wrong_lanes": ("(first_row() << 16)", "0", "model: a warp loads from another's lanes"),
-    "assumed_address": ("first_(block.signals().tensor_memory)", "first_(0)", "model: columns are outside"),
+    "assumed_address": ("first_(block.signals().tmem_address)", "first_(0)", "model: columns are outside"),
     "never_freed": ("(warp == kAllocatingWarp) free", "(false) free", "model: the block exited without"),
 }
 
@@ -157,7 +157,7 @@ def test_the_model_takes_every_instruction_of_the_kernel(blocks, tmp_path):
         #include "matmux/device/sm100/persistent.cuh"
         using namespace matmux;
         constexpr Tiling tiling{{.m = 128, .n = 64, .k = 128, .cluster_m = {blocks}}};
-        using Kernel = sm100::Persistent<tiling, Mainloop{{}}, Store::staged, FixedSteps<Steps{{}}>>;
+        using Kernel = sm100::Persistent<KernelSpec{{tiling, {{}}, Store::staged}}>;
         __global__ __launch_bounds__(Kernel::threads) void kernel(const __grid_constant__ Kernel::Params p) {{
           Kernel::run(p, NoHooks{{}});
         }}""")

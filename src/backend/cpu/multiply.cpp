@@ -42,7 +42,7 @@ class Product {
         depth_(schedule.split_depth),
         call_(call),
         params_(call.epilogue(problem)),
-        scales_(call.block_scales()),
+        scales_(call.block_scales(problem)),
         a_{call.a, scales_.a, 1, kScaleBlock},
         b_{Piece{call.b.transposed(), scales_.b, kScaleBlock, kScaleBlock}.transposed()} {}
 
@@ -105,10 +105,10 @@ class Product {
   void finish(const Tile& tile, Sums<Sum> gates, Sums<Sum> ups) const {
     const auto [first_m, n, rows, cols] = tile;
     const bool is_gated = problem_.is_gated();
-    using Column = Epilogue<AnySteps>::Column;
+    using Column = Epilogue<DynamicOps>::Column;
     const EpilogueParams params =
         params_;  // a copy that no store can alias lets the steps' tests leave the loops
-    const Epilogue<AnySteps> epilogue(params);
+    const Epilogue<DynamicOps> epilogue(params);
     std::vector<Column> columns(is_gated ? 2 * cols : cols);
     for (int64_t i = 0; i < cols; ++i) columns[i] = epilogue.column(n + i);
     for (int64_t i = 0; i < cols && is_gated; ++i) columns[cols + i] = epilogue.column(params.n + n + i);
@@ -117,14 +117,14 @@ class Product {
     for (int64_t m = first_m; m < first_m + rows; ++m) {
       const Sum* gate = gates.row(m - first_m);
       const Sum* up = is_gated ? ups.row(m - first_m) : nullptr;
-      if (params.steps.out == DType::i32) {
+      if (params.ops.out == DType::i32) {
         for (int64_t i = 0; i < cols; ++i) *params.c.at<Sum>(m, n + i) = gate[i];
         continue;
       }
       const float row_scale = epilogue.row_scale(m);
       for (int64_t i = 0; i < cols; ++i)
         y[i] = epilogue.linear(static_cast<float>(gate[i]), row_scale, columns[i]);
-      for (int64_t i = 0; i < cols && params.steps.activation != Activation::none; ++i) {
+      for (int64_t i = 0; i < cols && params.ops.activation != Activation::none; ++i) {
         y[i] = epilogue.activate(
             y[i], is_gated ? epilogue.linear(static_cast<float>(up[i]), row_scale, columns[cols + i]) : 0);
       }
@@ -138,7 +138,7 @@ class Product {
       hooks->run_on_host(hooks->lambdas, {m, n}, y.data(), static_cast<int>(y.size()));
       if (hooks->has_sink) return;
     }
-    with_element_type(params_.steps.out, [&, c = params_.c](auto zero) {
+    with_element_type(params_.ops.out, [&, c = params_.c](auto zero) {
       using Out = decltype(zero);
       for (int64_t i = 0; i < std::ssize(y); ++i) *c.at<Out>(m, n + i) = from_float<Out>(y[i]);
     });

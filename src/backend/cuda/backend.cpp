@@ -62,7 +62,7 @@ class CudaBackend final : public Backend {
         compiler_(nvrtc(driver_version())),
         cache_(std::move(cache)),
         gpu_(Gpu::get(handle)) {
-    if (sm100::runs_on(device_)) ask(kBlackwellQuestions);
+    if (sm100::runs_on(device_)) ask(kBlackwellKnownAnswers);
   }
 
   [[nodiscard]] const Device& device() const override { return device_; }
@@ -125,7 +125,7 @@ class CudaBackend final : public Backend {
   }
 
  private:
-  void ask(std::span<const Question> questions) {
+  void ask(std::span<const KnownAnswer> questions) {
     const CurrentContext current(gpu_.context());
     const RelaxedCapture relaxed;
     const OwnStream own;

@@ -9,7 +9,7 @@
 namespace matmux::cuda {
 
 /// For Blackwell's family: one block and a pair, each with its own store. Both are ragged and wrap the ring.
-constexpr Question kBlackwellQuestions[] = {
+constexpr KnownAnswer kBlackwellKnownAnswers[] = {
     {DType::e4m3, "sm100_persistent-32x128x512-swap", 19, 68, 6160},
     {DType::bf16, "sm100_persistent-128x256x128-cluster2x1", 139, 148, 456}};
 

@@ -19,7 +19,8 @@ Gpu& Gpu::get(CUdevice handle) {
 
 Gpu::Gpu(CUdevice handle)
     : handle_(handle),
-      overlaps_launches_(attribute_of(handle, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) >= 9) {
+      architecture_(10 * attribute_of(handle, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                    attribute_of(handle, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)) {
   check(driver().cuDevicePrimaryCtxRetain(&context_, handle), "open the GPU");
 }
 

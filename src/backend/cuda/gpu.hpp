@@ -26,7 +26,8 @@ class Gpu {
 
   [[nodiscard]] CUdevice handle() const { return handle_; }
   [[nodiscard]] CUcontext context() const { return context_; }
-  [[nodiscard]] bool overlaps_launches() const { return overlaps_launches_; }
+  [[nodiscard]] bool overlaps_launches() const { return architecture_ >= 90; }
+  [[nodiscard]] int architecture() const { return architecture_; }
 
   CUfunction kernel(const jit::Source& source, const std::function<std::string()>& compile);
 
@@ -40,7 +41,7 @@ class Gpu {
  private:
   CUdevice handle_;
   CUcontext context_ = nullptr;
-  bool overlaps_launches_;
+  int architecture_;
   jit::LoadedKernels<CUfunction> kernels_;
   std::once_flag has_pool_;
   CUmemoryPool pool_ = nullptr;

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "backend/cuda/sm90_params.hpp"
+#include "backend/cuda/tma_params.hpp"
 
 namespace matmux::cuda {
 
@@ -54,10 +54,10 @@ void CudaQueue::enqueue(Kernel kernel, const Grid& grid, const void* params, con
 
 void CudaQueue::multiply(const Prepared& prepared, const KernelInputs& inputs, const void* hooks) const {
   const Plan& plan = prepared.plan;
-  if (plan.config.family == Family::sm80_general) return Queue::multiply(prepared, inputs, hooks);
+  if (!plan.schedule.tma) return Queue::multiply(prepared, inputs, hooks);
   const Tiling& t = plan.config.tiling;
   const int planes = std::max(plan.config.planes, 1);
-  const sm90::Params params = sm90_params(plan, inputs);
+  const sm90_sm100::Params params = tma_params(plan, inputs, gpu_.architecture());
   enqueue(prepared.product,
           {plan.schedule.blocks / planes, plan.schedule.threads, plan.schedule.shared_bytes,
            t.cluster_m * t.cluster_n * t.split_k, planes},

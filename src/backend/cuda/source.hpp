@@ -1,4 +1,4 @@
-// Which kernel template a plan means, and how NVRTC is to compile it.
+// How NVRTC is to compile a plan's kernels.
 #pragma once
 
 #include "jit/instantiate.hpp"

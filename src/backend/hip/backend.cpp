@@ -57,7 +57,7 @@ class HipBackend final : public Backend {
     require_known_answers(
         *this,
         {stream.get(), std::bind_front(&HipQueue::borrow, &queue), std::bind_front(&HipQueue::copy, &queue)},
-        kQuestions);
+        kKnownAnswers);
   }
 
   [[nodiscard]] const Device& device() const override { return device_; }

@@ -9,7 +9,7 @@
 namespace matmux::hip {
 
 /// Ragged, of two steps, and in OCP FP8, which the two chips read in different ways.
-constexpr Question kQuestions[] = {{DType::e4m3, "cdna_tiled-16x64x256-stages2", 19, 68, 272}};
+constexpr KnownAnswer kKnownAnswers[] = {{DType::e4m3, "cdna_tiled-16x64x256-stages2", 19, 68, 272}};
 
 /// Opens GPU `ordinal`; without one, the calling thread's current GPU. Throws, saying why, if the runtime,
 /// the GPU or a compiler is missing, or if the GPU gets a small product wrong.

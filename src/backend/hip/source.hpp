@@ -1,4 +1,4 @@
-// Which kernel template a plan means, and how it is to be compiled.
+// How a plan's kernels are compiled for an AMD GPU.
 #pragma once
 
 #include <fmt/format.h>
@@ -14,7 +14,7 @@ inline jit::Dialect dialect(const Device& device) {
 }
 
 inline jit::KernelSources kernel_sources(const Problem& problem, const Plan& plan, const Device& device) {
-  return jit::kernel_sources(problem, plan, {"cdna/tiled.cuh", "cdna::Tiled"}, dialect(device));
+  return jit::kernel_sources(problem, plan, dialect(device));
 }
 
 }  // namespace matmux::hip

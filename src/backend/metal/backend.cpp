@@ -13,19 +13,19 @@ namespace matmux::metal {
 namespace {
 
 /// Between them: each type, tile and way of reading, and the reducer.
-constexpr Question kQuestions[] = {{DType::f16, "metal_matmul2d-64x64x128", 19, 72, 75},
-                                   {.type = DType::bf16,
-                                    .config = "metal_matmul2d-16x64x128-planes2",
-                                    .m = 19,
-                                    .n = 72,
-                                    .k = 75,
-                                    .b_is_n_by_k = false},
-                                   {.type = DType::f32,
-                                    .config = "metal_matmul2d-64x64x128",
-                                    .m = 19,
-                                    .n = 72,
-                                    .k = 75,
-                                    .a_is_k_by_m = true}};
+constexpr KnownAnswer kKnownAnswers[] = {{DType::f16, "metal_matmul2d-64x64x128", 19, 72, 75},
+                                         {.type = DType::bf16,
+                                          .config = "metal_matmul2d-16x64x128-planes2",
+                                          .m = 19,
+                                          .n = 72,
+                                          .k = 75,
+                                          .b_is_n_by_k = false},
+                                         {.type = DType::f32,
+                                          .config = "metal_matmul2d-64x64x128",
+                                          .m = 19,
+                                          .n = 72,
+                                          .k = 75,
+                                          .a_is_k_by_m = true}};
 
 class MetalBackend final : public Backend {
  public:
@@ -95,7 +95,7 @@ std::shared_ptr<Backend> open() {
   try {
     require_known_answers(
         *made, {nullptr, std::bind_front(&Backend::allocate, made), std::bind_front(&Backend::copy, made)},
-        kQuestions);
+        kKnownAnswers);
   } catch (const Error& error) {
     fail(ErrorKind::device, "{} (the kernels need macOS 26.2 or later)", error.what());
   }

@@ -43,7 +43,7 @@ Object Gpu::new_buffer(std::size_t bytes, UInt options) const {
     fail(ErrorKind::device, "a buffer on {} holds at most {} bytes, but {} are needed", device_.name, most,
          bytes);
   }
-  Object buffer(send<Id>(get(), "newBufferWithLength:options:", greater<UInt>(bytes, 1), options));
+  Object buffer(send<Id>(get(), "newBufferWithLength:options:", max<UInt>(bytes, 1), options));
   if (!buffer) fail(ErrorKind::device, "{} has no room for {} bytes", device_.name, bytes);
   return buffer;
 }

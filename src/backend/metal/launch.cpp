@@ -108,7 +108,7 @@ m5::ProductParams product_params(const Prepared& prepared, const Call& call, Ope
       .block_scales = absent(1),
       .k = problem.k,
       .split_depth = prepared.plan.schedule.split_depth,
-      .is_block_scaled = problem.block_scaled,
+      .is_block_scaled = problem.block_scaled(),
       .reads_in_place = false,
       .epilogue = no_epilogue(problem.hooks.has_sink ? absent(0) : operands.matrix("c", call.c, kReadWrite),
                               call.c.rows, call.c.cols)};
@@ -118,7 +118,7 @@ m5::ProductParams product_params(const Prepared& prepared, const Call& call, Ope
                             : fits_a_tensor(call.b, t.k / size_of(call.b.type), p.b.col_stride));
 
   m5::EpilogueParams& out = p.epilogue;
-  const BlockScales along_k = call.block_scales();
+  const BlockScales along_k = call.block_scales(problem);
   (along_k.a.data != nullptr ? p.group_scales : out.scale_a) = operands.scale("scale_a", options.scale_a);
   (along_k.b.data != nullptr ? p.block_scales : out.scale_b) = operands.scale("scale_b", options.scale_b);
   p.block_scales = transposed(p.block_scales);

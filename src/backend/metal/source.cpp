@@ -56,7 +56,8 @@ jit::Source instantiate(const std::string& entry, std::string_view header, std::
   const std::string text = fmt::format(R"(#include <metal_stdlib>
 using namespace metal;
 {}
-using namespace matmux;
+using matmux::i64;
+namespace m5 = matmux::m5;
 using Kernel = {};
 {}
 kernel void {}(constant Kernel::Params& params [[buffer(0)]], threadgroup float* memory [[threadgroup(0)]],

@@ -8,7 +8,7 @@ namespace matmux::metal {
 
 /// Whether the kernel is compiled for a b that is contiguous along K, and not along N.
 inline bool b_is_n_by_k(const Problem& problem) {
-  return problem.b.layout == Layout::aligned || problem.b.layout == Layout::contiguous;
+  return problem.b.layout == Layout::k_major || problem.b.layout == Layout::k_major_unaligned;
 }
 
 jit::Source product_source(const Plan& plan);

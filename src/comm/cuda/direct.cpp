@@ -137,9 +137,8 @@ class DirectRoute final : public GpuRoute {
 
   /// The switch rounds a sum to the type of its terms. A wider result would show that, as would an FP16 sum
   /// that overflows before it is scaled.
-  [[nodiscard]] bool suits_switch(DType terms, const Steps& steps) const {
-    return has_switch_ && size_of(steps.out) <= size_of(terms) &&
-           (terms != DType::f16 || !steps.has_out_scale);
+  [[nodiscard]] bool suits_switch(DType terms, const EpilogueOps& ops) const {
+    return has_switch_ && size_of(ops.out) <= size_of(terms) && (terms != DType::f16 || !ops.has_out_scale);
   }
 
   void launch(const Reduction& reduction, int shots, std::chrono::nanoseconds timeout) {
@@ -158,9 +157,9 @@ class DirectRoute final : public GpuRoute {
       grid.blocks = census_.blocks_beside_product;
       grid.cluster_size = 2;
     }
-    const Method method = shots == 1                                      ? one_shot
-                          : suits_switch(terms, reduction.epilogue.steps) ? two_shots_by_switch
-                                                                          : two_shots;
+    const Method method = shots == 1                                    ? one_shot
+                          : suits_switch(terms, reduction.epilogue.ops) ? two_shots_by_switch
+                                                                        : two_shots;
     queue.enqueue(kernel(method, terms), grid, &params, &kNoHooks);
   }
 

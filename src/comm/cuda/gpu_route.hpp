@@ -74,7 +74,7 @@ class GpuRoute : public Route {
     params.x = strided(reduction.x);
     params.x_type = reduction.x.type;
     params.epilogue = p;
-    if (p.m == 0 || p.n == 0) params.epilogue.steps.has_out_scale = false;  // whose address was not checked
+    if (p.m == 0 || p.n == 0) params.epilogue.ops.has_out_scale = false;  // whose address was not checked
     return params;
   }
 

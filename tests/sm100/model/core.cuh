@@ -5,7 +5,7 @@
 #include <cassert>
 #include <cstdio>
 
-#include "matmux/device/sm90/sync.cuh"
+#include "matmux/device/sm90_sm100/sync.cuh"
 #include "tests/sm100/model/decode.hpp"
 #include "tests/sm100/model/state.hpp"
 
@@ -32,7 +32,7 @@ inline __device__ void require(bool holds, const char* otherwise) {
 }
 
 inline __device__ u32 read_shared(u32 address, u32 rank) {
-  return sm90::load_from_peer<u32>(sm90::peer_address(address / 4 * 4, rank)) >> address % 4 * 8;
+  return sm90_sm100::load_from_peer<u32>(sm90_sm100::mapa(address / 4 * 4, rank)) >> address % 4 * 8;
 }
 
 /// Of the first line of each operand. The others may lie beyond what was loaded, and change freely.
@@ -96,7 +96,7 @@ class Core {
       const u32 seen =
           block_of(s_, 0).ledger.completed + ledger.loads + block_of(s_, s_.blocks - 1).ledger.loads;
       const i64 now = clock64();
-      idle = seen == progress ? idle + lesser(now - last, i64{kLongestPollClocks}) : 0;
+      idle = seen == progress ? idle + min(now - last, i64{kLongestPollClocks}) : 0;
       progress = seen;
       last = now;
     }
@@ -119,7 +119,7 @@ class Core {
     for (u32 rank = 0; rank < s_.blocks; ++rank) {
       if ((commit.blocks >> rank & 1) == 0) continue;
       require(block_of(s_, rank).ledger.exited < s_.threads, "a commit signals a block that has exited");
-      sm90::Mbarrier{commit.target}.arrive_at_peer(rank);
+      sm90_sm100::Mbarrier{commit.target}.arrive_at_peer(rank);
     }
   }
 
@@ -133,7 +133,7 @@ class Core {
     for (u32 rank = 0; rank < blocks; ++rank) {
       auto* const cells = &block_of(s_, rank).cells[first_col];
       for (u32 first = 0; first < what.width; first += 32) {
-        const u32 count = lesser(what.width - first, 32U);
+        const u32 count = min(what.width - first, 32U);
         const u32 own = first + lane_ % 32 % count, holder = own / share, line = own % share;
         float sums[32];
 #pragma unroll

@@ -8,7 +8,7 @@ using namespace matmux::model;
 namespace {
 
 /// What a thread must do before its next use of the tensor cores, or before it signals others.
-enum Owed : u8 { fence_after_wait = 1, wait_for_load = 2, fence_before_signal = 4 };
+enum Owed : u8 { tcgen05_fence_after_sync = 1, wait_for_load = 2, tcgen05_fence_before_sync = 4 };
 
 __device__ volatile u8& owed(State& s) { return s.owed[threadIdx.x]; }
 
@@ -38,14 +38,14 @@ __device__ void require_allocated(State& s, u32 first, u32 end) {
 
 /// Takes a whole warp.
 __device__ void require_idle(State& s, u32 first, u32 end) {
-  const u32 busy = block_of(s, 0).ledger.busy[sm90::lane()];
+  const u32 busy = block_of(s, 0).ledger.busy[sm90_sm100::lane()];
   require(busy >> 16 >= end || (busy & 0xffff) <= first, "columns are used before their mma has completed");
 }
 
 /// Those of columns [first, end) that lie in a word of Ledger::unread.
 __device__ u32 bits_of(u32 word, u32 first, u32 end) {
   const auto below = [&](u32 col) {
-    return u32((1ULL << (lesser(greater(col, 32 * word), 32 * word + 32) - 32 * word)) - 1);
+    return u32((1ULL << (min(max(col, 32 * word), 32 * word + 32) - 32 * word)) - 1);
   };
   return below(end) & ~below(first);
 }
@@ -74,7 +74,7 @@ __device__ State* model_enter(Pool& pool, u32 threads) {
   require(blocks <= 2 && blockDim.x == threads + kCoreThreads, "the launch does not fit the model");
   if (rank == 0 && threadIdx.x == 0) *reinterpret_cast<u32*>(shared_memory()) = claim(pool, blocks);
   sync_cluster();
-  Cluster& cluster = pool.clusters[read_shared(sm90::shared_address(shared_memory()), 0)];
+  Cluster& cluster = pool.clusters[read_shared(sm90_sm100::shared_address(shared_memory()), 0)];
   State& s = cluster.blocks[rank];
   for (u32 i = threadIdx.x; i < sizeof(Ledger) / 4; i += blockDim.x)
     reinterpret_cast<volatile u32*>(&s.ledger)[i] = 0;
@@ -109,27 +109,27 @@ __device__ void model_before_cluster_barrier(State& s) {
 /// slowest.
 __device__ void model_before_wait(State& s, u32 barrier, u32 parity) {
   s.ledger.waits[threadIdx.x / 32] = barrier | parity;
-  owed(s) = owed(s) | fence_after_wait;
+  owed(s) = owed(s) | tcgen05_fence_after_sync;
   if (const u32 dice = u32(clock()) * 0x9e3779b1; dice >> 28 == 0) __nanosleep(dice >> 11);
 }
 
 __device__ void model_before_arrive(State& s) {
   require((owed(s) & wait_for_load) == 0, "a thread signals before tcgen05.wait::ld");
-  require((owed(s) & fence_before_signal) == 0, "a thread signals without fence::before_thread_sync");
+  require((owed(s) & tcgen05_fence_before_sync) == 0, "a thread signals without fence::before_thread_sync");
 }
 
 __device__ void model_fence_before_thread_sync(State& s) {
-  if ((owed(s) & wait_for_load) == 0) owed(s) = owed(s) & ~fence_before_signal;
+  if ((owed(s) & wait_for_load) == 0) owed(s) = owed(s) & ~tcgen05_fence_before_sync;
 }
 
-__device__ void model_fence_after_thread_sync(State& s) { owed(s) = owed(s) & ~fence_after_wait; }
+__device__ void model_fence_after_thread_sync(State& s) { owed(s) = owed(s) & ~tcgen05_fence_after_sync; }
 
 /// It gives the last columns, so that a kernel cannot assume the first.
 __device__ void model_alloc(State& s, u32 blocks, u32 result, u32 cols) {
   require_uniform(cols);
   require(blocks == s.blocks, "cta_group is not the size of the cluster");
   require(cols >= 32 && cols <= kCols && __popc(cols) == 1, "an allocation is a power of two from 32 to 512");
-  if (sm90::lane() == 0) {
+  if (sm90_sm100::lane() == 0) {
     require(s.ledger.has_relinquished == 0, "an allocation follows relinquish_alloc_permit");
     require(s.ledger.end_col == 0, "the model keeps one allocation a block");
     s.ledger.first_col = kCols - cols;
@@ -162,7 +162,8 @@ __device__ void model_mma(State& s, u32 blocks, u32 size, u32 sums, u64 rows, u6
   require(what.height == blocks * kLanes && what.width >= 8 && what.width <= 256 &&
               what.width % (8 * blocks) == 0,
           "the mma's shape is invalid, or beyond the model");
-  require((owed(s) & fence_after_wait) == 0, "an mma follows a wait without fence::after_thread_sync");
+  require((owed(s) & tcgen05_fence_after_sync) == 0,
+          "an mma follows a wait without fence::after_thread_sync");
   const u32 end = sums + what.width;
   for (u32 rank = 0; rank < blocks; ++rank) {
     State& block = block_of(s, rank);
@@ -186,13 +187,14 @@ __device__ volatile float* model_ld(State& s, u32 address, u32 count) {
   const u32 first = address & 0xffff, end = first + count, quarter = threadIdx.x / 32 % 4;
   require_uniform(address);
   require(address >> 16 == 32 * quarter, "a warp loads from another's lanes");
-  require((owed(s) & fence_after_wait) == 0, "a load follows a wait without fence::after_thread_sync");
+  require((owed(s) & tcgen05_fence_after_sync) == 0,
+          "a load follows a wait without fence::after_thread_sync");
   require_allocated(s, first, end);
   require_idle(s, first, end);
-  if (const u32 word = sm90::lane(); word < kCols / 32)
+  if (const u32 word = sm90_sm100::lane(); word < kCols / 32)
     atomicAnd(plain(s.ledger.unread[quarter][word]), ~bits_of(word, first, end));
-  if (sm90::lane() == 0) atomicAdd(plain(s.ledger.loads), 1);
-  owed(s) = owed(s) | wait_for_load | fence_before_signal;
+  if (sm90_sm100::lane() == 0) atomicAdd(plain(s.ledger.loads), 1);
+  owed(s) = owed(s) | wait_for_load | tcgen05_fence_before_sync;
   __syncwarp();
   return &s.cells[first][threadIdx.x % kLanes];
 }

@@ -3,7 +3,7 @@
 //
 //   MATMUX_MODEL_ASSEMBLER  the command that runs assemble.py, one word a line
 //   MATMUX_MODEL_SMS        how many SMs the card has
-//   MATMUX_MODEL_PLANT      a piece of the kernel's source, a bar, and the bug to put in its place
+//   MATMUX_MODEL_PLANT      a subtile of the kernel's source, a bar, and the bug to put in its place
 #include <nvrtc.h>
 
 #include <cstdlib>

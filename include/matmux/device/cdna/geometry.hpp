@@ -27,7 +27,7 @@ MATMUX_FN constexpr DType staged_type(DType type, DType partner, int architectur
   return architecture == 942 && type == DType::e4m3 ? DType::e4m3fnuz : type;
 }
 
-/// Stages of both operands, in whose place the sums go afterwards, a slab of rows at a time.
+/// Stages of both operands, in whose place the sums go afterwards, a subtile of rows at a time.
 struct Geometry {
   Tiling tiling;
 
@@ -38,7 +38,7 @@ struct Geometry {
 
   /// Four words of padding keep the stores of sums free of bank conflicts.
   [[nodiscard]] MATMUX_FN constexpr int sum_pitch() const { return tiling.n + 4; }
-  [[nodiscard]] MATMUX_FN constexpr int slab_rows() const {
+  [[nodiscard]] MATMUX_FN constexpr int subtile_rows() const {
     int rows = tiling.m;
     while (rows * sum_pitch() * 4 > shared_bytes()) rows /= 2;
     return rows;

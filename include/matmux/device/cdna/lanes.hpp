@@ -15,7 +15,7 @@ struct Place {
 template <int kM, int kN, int kK, bool kTransposeC, bool kSwizzleA, int kAccesses>
 struct LaneLayout {
   /// So many lanes share a row of A, or a column of B, each with its own part of K.
-  static constexpr int groups = kLanes / greater(kM, kN);
+  static constexpr int groups = kLanes / max(kM, kN);
   static constexpr int operand_size = kK / groups;
   static constexpr int sum_size = kM * kN / kLanes;
 

@@ -22,18 +22,18 @@ constexpr Chip kChip = Chip::host;
 enum class Format { none, f32, f16, bf16, fp8, bf8, i8 };
 
 template <class T>
-constexpr Format kFormatOf = kSame<T, float>                        ? Format::f32
-                             : kSame<T, F16>                        ? Format::f16
-                             : kSame<T, Bf16>                       ? Format::bf16
-                             : kSame<T, E4m3> || kSame<T, E4m3Fnuz> ? Format::fp8
-                             : kSame<T, E5m2> || kSame<T, E5m2Fnuz> ? Format::bf8
-                             : kSame<T, Int8>                       ? Format::i8
-                                                                    : Format::none;
+constexpr Format kFormatOf = is_same_v<T, float>                            ? Format::f32
+                             : is_same_v<T, F16>                            ? Format::f16
+                             : is_same_v<T, Bf16>                           ? Format::bf16
+                             : is_same_v<T, E4m3> || is_same_v<T, E4m3Fnuz> ? Format::fp8
+                             : is_same_v<T, E5m2> || is_same_v<T, E5m2Fnuz> ? Format::bf8
+                             : is_same_v<T, Int8>                           ? Format::i8
+                                                                            : Format::none;
 
 /// Whether this chip's instructions take a T for the number that it is.
 template <class T>
-constexpr bool kIsReadRightly = kChip == Chip::gfx942   ? !kSame<T, E4m3> && !kSame<T, E5m2>
-                                : kChip == Chip::gfx950 ? !kSame<T, E4m3Fnuz> && !kSame<T, E5m2Fnuz>
+constexpr bool kIsReadRightly = kChip == Chip::gfx942   ? !is_same_v<T, E4m3> && !is_same_v<T, E5m2>
+                                : kChip == Chip::gfx950 ? !is_same_v<T, E4m3Fnuz> && !is_same_v<T, E5m2Fnuz>
                                                         : true;
 
 template <class T, int kSize>

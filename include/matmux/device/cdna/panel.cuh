@@ -21,7 +21,7 @@ struct Lines {
 
   MATMUX_DEVICE i64 operator[](int place) const {
     constexpr int run = kGated ? kLines / 2 : kLines;
-    return first + lesser(place % run, count - 1) + place / run * second_half;
+    return first + min(place % run, count - 1) + place / run * second_half;
   }
 };
 
@@ -38,8 +38,8 @@ MATMUX_FN constexpr u32 halved_as_fnuz(u32 codes) {
 template <Operand kOperand, DType kStaged, class AnyLines, int kStepBytes>
 class Panel {
   using In = Element<kOperand.type>;
-  static constexpr bool kIsAligned = kOperand.layout == Layout::aligned;
-  static constexpr bool kIsAlongK = kIsAligned || kOperand.layout == Layout::contiguous;
+  static constexpr bool kIsAligned = kOperand.layout == Layout::k_major;
+  static constexpr bool kIsAlongK = kIsAligned || kOperand.layout == Layout::k_major_unaligned;
   static constexpr int kRun = kChunkBytes / size_of(kStaged);  // elements in a chunk
   static constexpr int kChunksALine = kStepBytes / kChunkBytes;
   static constexpr int kChunks = AnyLines::size * kChunksALine / simt::kThreads;  // of each thread
@@ -80,7 +80,7 @@ class Panel {
         Vec<kRun, In> run;
 #pragma unroll
         for (int j = 0; j < kRun; ++j)
-          run[j] = line(i)[(first_k + lesser(k + j, depth - 1)) * (kIsAlongK ? 1 : source_.col_stride)];
+          run[j] = line(i)[(first_k + min(k + j, depth - 1)) * (kIsAlongK ? 1 : source_.col_stride)];
         store(panel, i, clipped(__builtin_bit_cast(Run, run), depth - k));
       }
     }
@@ -102,7 +102,7 @@ class Panel {
 #pragma unroll
     for (int word = 0; word < kWords; ++word) {
       const int bytes = elements * int(sizeof(In)) - 4 * word;
-      run[word] &= bytes >= 4 ? ~0U : (1U << 8 * greater(bytes, 0)) - 1;
+      run[word] &= bytes >= 4 ? ~0U : (1U << 8 * max(bytes, 0)) - 1;
     }
     return run;
   }
@@ -123,7 +123,7 @@ class Panel {
 
   /// FP16 holds every FP8 value.
   static MATMUX_DEVICE u32 widened(u8 code) {
-    return kSame<In, E5m2> ? code << 8 : __builtin_bit_cast(u16, _Float16(to_float(In{code})));
+    return is_same_v<In, E5m2> ? code << 8 : __builtin_bit_cast(u16, _Float16(to_float(In{code})));
   }
 
   const Strided<const void>& source_;

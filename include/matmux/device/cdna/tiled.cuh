@@ -7,8 +7,11 @@
 
 namespace matmux::cdna {
 
-template <Tiling T, Mainloop L, class Known>
+template <KernelSpec S>
 class Tiled {
+  static constexpr Tiling T = S.tiling;
+  static constexpr Mainloop L = S.loop;
+
  public:
   using Params = simt::GeneralParams;
   static constexpr int threads = simt::kThreads;
@@ -21,11 +24,11 @@ class Tiled {
 #pragma unroll 1
     for (i64 work = first_work(); work < tiles_m * tiles_n * p.planes.count; work += simt::block_count()) {
       const i64 plane = work / (tiles_m * tiles_n);
-      simt::Patch patch = patch_at(p, work % (tiles_m * tiles_n), tiles_m, tiles_n);
+      simt::Region region = region_at(p, work % (tiles_m * tiles_n), tiles_m, tiles_n);
       Wave wave;
-      multiply(wave, lds, p, patch, plane * p.planes.depth, lesser(p.k, (plane + 1) * p.planes.depth));
-      patch.m += plane * p.epilogue.m;  // planes lie one below another
-      write(wave, reinterpret_cast<Sum*>(lds), p, patch, hooks);
+      multiply(wave, lds, p, region, plane * p.planes.depth, min(p.k, (plane + 1) * p.planes.depth));
+      region.m += plane * p.epilogue.m;  // planes lie one below another
+      write(wave, reinterpret_cast<Sum*>(lds), p, region, hooks);
     }
   }
 
@@ -33,7 +36,7 @@ class Tiled {
   static constexpr Geometry G{T};
   static constexpr int kSharedBytes = G.shared_bytes();
   static constexpr int kStageBytes = G.stage_bytes();
-  static constexpr int kSlabRows = G.slab_rows();
+  static constexpr int kSubtileRows = G.subtile_rows();
   static constexpr int kSumPitch = G.sum_pitch();
   static constexpr int kWidth = L.gated ? T.n / 2 : T.n;  // of c
   static constexpr int kArchitecture = kChip == Chip::gfx942 ? 942 : 950;
@@ -48,7 +51,7 @@ class Tiled {
   using PanelB = Panel<L.b, kStagedB, LinesB, T.k>;
 
   /// Makes up for operands that were halved on their way into LDS.
-  struct SlabSums {
+  struct SubtileSums {
     simt::SharedSums<Sum, kSumPitch> staged;
 
     template <int kSize>
@@ -66,25 +69,27 @@ class Tiled {
     return block < share * dies ? block % dies * share + block / dies : block;
   }
 
-  /// Tiles go down a band of M and then across, so that those which run together are near to a square.
-  static MATMUX_DEVICE simt::Patch patch_at(const Params& p, i64 tile, i64 tiles_m, i64 tiles_n) {
-    constexpr i64 band = 8;
-    const i64 top = tile / (band * tiles_n) * band;
-    const u32 within = tile - top * tiles_n, height = lesser(band, tiles_m - top);
-    return {p.epilogue, (top + within % height) * T.m, i64{within / height} * kWidth, T.m, kWidth, kWidth};
+  /// Tiles go down a raster_group of M and then across, so that those which run together are near to a
+  /// square.
+  static MATMUX_DEVICE simt::Region region_at(const Params& p, i64 tile, i64 tiles_m, i64 tiles_n) {
+    constexpr i64 raster_group = 8;
+    const i64 top = tile / (raster_group * tiles_n) * raster_group;
+    const u32 within = tile - top * tiles_n, height = min(raster_group, tiles_m - top);
+    return simt::Region::clipped(p.epilogue, (top + within % height) * T.m, i64{within / height} * kWidth,
+                                 T.m, kWidth, kWidth);
   }
 
   /// Adds [begin, end) of K. A round fetches one step, and meanwhile multiplies the one before.
-  static MATMUX_DEVICE void multiply(Wave& wave, u8* lds, const Params& p, const simt::Patch& patch,
+  static MATMUX_DEVICE void multiply(Wave& wave, u8* lds, const Params& p, const simt::Region& region,
                                      i64 begin, i64 end) {
-    const LinesA rows{patch.m, patch.rows};
-    const LinesB cols{patch.n, patch.cols, p.epilogue.n};
+    const LinesA rows{region.m, region.rows};
+    const LinesB cols{region.n, region.cols, p.epilogue.n};
     PanelA a(p.a, rows);
     PanelB b(p.b, cols);
     typename Wave::Scales scales, next_scales;
     u8* stage = lds;
 
-    const auto depth_at = [&](i64 k) { return int(lesser<i64>(Wave::depth, end - k)); };
+    const auto depth_at = [&](i64 k) { return int(min<i64>(Wave::depth, end - k)); };
     const auto fetch = [&](i64 k) __attribute__((always_inline)) {
       a.fetch(k, depth_at(k));
       b.fetch(k, depth_at(k));
@@ -112,19 +117,19 @@ class Tiled {
   }
 
   template <class Hooks>
-  static MATMUX_DEVICE void write(const Wave& wave, Sum* slab, const Params& p, const simt::Patch& patch,
+  static MATMUX_DEVICE void write(const Wave& wave, Sum* subtile, const Params& p, const simt::Region& region,
                                   const Hooks& hooks) {
-    const Epilogue<Known> epilogue(p.epilogue);
-    const simt::RowWriter<kSlabRows, kWidth, threads, 1, Epilogue<Known>, Hooks> writer(epilogue, hooks,
-                                                                                        simt::thread_index());
+    const EpilogueOf<S> epilogue(p.epilogue);
+    const simt::RowWriter<kSubtileRows, kWidth, threads, 1, EpilogueOf<S>, Hooks> writer(
+        epilogue, hooks, simt::thread_index());
 #pragma unroll 1
-    for (int row = 0; row < patch.rows; row += kSlabRows) {
-      wave.publish(slab, row);
+    for (int row = 0; row < region.rows; row += kSubtileRows) {
+      wave.publish(subtile, row);
       simt::__syncthreads();
-      simt::Patch part = patch;
+      simt::Region part = region;
       part.m += row;
-      part.rows = lesser(kSlabRows, patch.rows - row);
-      writer.write(part, SlabSums{{slab}});
+      part.rows = min(kSubtileRows, region.rows - row);
+      writer.write(part, SubtileSums{{subtile}});
       simt::__syncthreads();
     }
   }

@@ -7,8 +7,8 @@
 namespace matmux::cdna {
 
 /// The FP8 types of the chip that is being compiled for.
-using Fp8 = Choose<kChip == Chip::gfx942, E4m3Fnuz, E4m3>;
-using Bf8 = Choose<kChip == Chip::gfx942, E5m2Fnuz, E5m2>;
+using Fp8 = conditional_t<kChip == Chip::gfx942, E4m3Fnuz, E4m3>;
+using Bf8 = conditional_t<kChip == Chip::gfx942, E5m2Fnuz, E5m2>;
 
 /// The depth of the deepest instruction that divides kK, or 0 if there is none.
 template <Format kFirst, Format kSecond, int kSide, bool kSparse, int kK, int kDepth = 128>
@@ -16,7 +16,7 @@ MATMUX_FN constexpr int deepest_instruction() {
   if constexpr (kDepth == 0) {
     return 0;
   } else {
-    constexpr bool exists = !kSame<typename Mfma<kFirst, kSecond, kSide, kDepth, kSparse>::Operand, void>;
+    constexpr bool exists = !is_same_v<typename Mfma<kFirst, kSecond, kSide, kDepth, kSparse>::Operand, void>;
     return exists && kK % kDepth == 0
                ? kDepth
                : deepest_instruction<kFirst, kSecond, kSide, kSparse, kK, kDepth / 2>();
@@ -35,11 +35,11 @@ template <class A, class B, class Sum, int kM, int kN, int kK, bool kTransposeC 
           bool kSwizzleA = false, bool kSparse = false, int kAccesses = 1>
 class WarpGemm : public LaneLayout<kM, kN, kK, kTransposeC, kSwizzleA, kAccesses> {
   // The formats follow the operands when they trade places.
-  static constexpr Format kFirst = kFormatOf<Choose<kTransposeC, B, A>>;
-  static constexpr Format kSecond = kFormatOf<Choose<kTransposeC, A, B>>;
-  static constexpr int kSide = lesser(kM, kN);
+  static constexpr Format kFirst = kFormatOf<conditional_t<kTransposeC, B, A>>;
+  static constexpr Format kSecond = kFormatOf<conditional_t<kTransposeC, A, B>>;
+  static constexpr int kSide = min(kM, kN);
   static constexpr int kDepth = deepest_instruction<kFirst, kSecond, kSide, kSparse, kK>();
-  static constexpr int kRun = WarpGemm::operand_size / greater(kAccesses, 1);
+  static constexpr int kRun = WarpGemm::operand_size / max(kAccesses, 1);
 
   static_assert(kChip != Chip::other, "WarpGemm: the chip must be gfx942 or gfx950");
   static_assert(kFirst != Format::none &&
@@ -47,11 +47,11 @@ class WarpGemm : public LaneLayout<kM, kN, kK, kTransposeC, kSwizzleA, kAccesses
                 "WarpGemm: A and B must both be FP8, or have one type of F16, Bf16, float and Int8");
   static_assert(kIsReadRightly<A> && kIsReadRightly<B>,
                 "WarpGemm: this chip would misread the FP8 type: gfx942 takes FNUZ, and gfx950 takes OCP");
-  static_assert(kSame<Sum, Choose<kSame<A, Int8>, int, float>>,
+  static_assert(is_same_v<Sum, conditional_t<is_same_v<A, Int8>, int, float>>,
                 "WarpGemm: the accumulator must be int for Int8, and otherwise float");
   static_assert((kM == kN && (kM == 16 || kM == 32)) || (kSide == 4 && kM * kN == 4 * kLanes),
                 "WarpGemm: M x N must be 16x16, 32x32, 4x64 or 64x4");
-  static_assert(!kSparse || (kSame<A, F16> && kM == kN && !kTransposeC),
+  static_assert(!kSparse || (is_same_v<A, F16> && kM == kN && !kTransposeC),
                 "WarpGemm: structured sparsity needs F16 and a square shape, and excludes TransposeC");
   static_assert(!kSwizzleA || (kM == 32 && !kTransposeC),
                 "WarpGemm: SwizzleA needs a 32x32 shape, and excludes TransposeC");

@@ -6,7 +6,7 @@
 
 namespace matmux::cdna {
 
-/// The waves' fragments alternate, down and across, so that every slab of rows has a share of each wave's.
+/// The waves' fragments alternate, down and across, so that every subtile of rows has a share of each wave's.
 template <Tiling T, Mainloop L, DType kStagedA, DType kStagedB>
 class WaveTile {
   static constexpr Geometry G{T};
@@ -20,7 +20,7 @@ class WaveTile {
   static constexpr int kScalesAFragment = L.gated ? 4 : 1;
   static_assert(kScaleBlock % kSliceDepth == 0, "a slice has one scale");
 
-  using Partial = Choose<kStagedA == DType::i8, int, float>;
+  using Partial = conditional_t<kStagedA == DType::i8, int, float>;
   // TransposeC gives a lane four neighbours along N. Two accesses make each of its runs of K one chunk.
   using Gemm = WarpGemm<Element<kStagedA>, Element<kStagedB>, Partial, kFragmentSide, kFragmentSide,
                         kSliceDepth, true, false, false, 2>;
@@ -40,8 +40,8 @@ class WaveTile {
                                            i64 first_k, int depth_left) {
     Scales scales;
 #pragma unroll
-    for (int slice = 0; slice < (L.block_scaled ? kSlices : 0); ++slice) {
-      const i64 block = (first_k + lesser(slice * kSliceDepth, depth_left - 1)) / kScaleBlock;
+    for (int slice = 0; slice < (L.block_scaled() ? kSlices : 0); ++slice) {
+      const i64 block = (first_k + min(slice * kSliceDepth, depth_left - 1)) / kScaleBlock;
       const auto read = [&](const Strided<const void>& matrix, i64 line) {
         return matrix.data != nullptr ? *matrix.at<const float>(line, block) : 1;
       };
@@ -69,7 +69,7 @@ class WaveTile {
         load(a, a_panel, T.m, corner(i, 0).row, slice);
 #pragma unroll
         for (int j = 0; j < kAcross; ++j) {
-          if constexpr (L.block_scaled) {
+          if constexpr (L.block_scaled()) {
             Partial partials[4] = {};
             Gemm::add(partials, a, b[j]);
 #pragma unroll
@@ -85,9 +85,9 @@ class WaveTile {
     }
   }
 
-  /// Writes this wave's sums in the slab of rows from `first_row` on.
-  MATMUX_DEVICE void publish(Sum* slab, int first_row) const {
-    constexpr int height = G.slab_rows(), pitch = G.sum_pitch();
+  /// Writes this wave's sums in the subtile of rows from `first_row` on.
+  MATMUX_DEVICE void publish(Sum* subtile, int first_row) const {
+    constexpr int height = G.subtile_rows(), pitch = G.sum_pitch();
 #pragma unroll
     for (int i = 0; i < kDown; ++i) {
       if (i * kRowsApart / height * height != first_row) continue;
@@ -95,7 +95,7 @@ class WaveTile {
       for (int j = 0; j < kAcross; ++j) {
         const Place at = sum_place(i % (height / kRowsApart), j);
         const Sum(&sums)[4] = sums_[i][j];
-        *reinterpret_cast<Registers<Sum, 4>*>(slab + at.row * pitch + at.col) =
+        *reinterpret_cast<Registers<Sum, 4>*>(subtile + at.row * pitch + at.col) =
             Registers<Sum, 4>{sums[0], sums[1], sums[2], sums[3]};
       }
     }

@@ -1,18 +1,18 @@
 // The sum over ranks that map each other's memory, with its epilogue.
 //
 // In one shot, every rank adds all the terms. In two, each adds and finishes a slice, and sends that to all:
-// less traffic, for one more meeting.
+// less traffic, for one more rank barrier.
 #pragma once
 
 #include "matmux/device/comm/fabric.cuh"
-#include "matmux/device/comm/meeting.cuh"
+#include "matmux/device/comm/rank_barrier.cuh"
 #include "matmux/device/simt/overlap.cuh"
 
 namespace matmux::comm {
 
 template <class T, int kRanks, int kShots, class Fabric>
 class AllReduce {
-  static_assert(kShots == 2 || kSame<Fabric, Peers<kRanks>>,
+  static_assert(kShots == 2 || is_same_v<Fabric, Peers<kRanks>>,
                 "ranks that each add an element agree only if they add in one order");
 
   static constexpr int kWidth = kRunBytes / int(sizeof(T));
@@ -25,20 +25,21 @@ class AllReduce {
 
   static MATMUX_DEVICE void run(const Params& p, const NoHooks& /*hooks*/) {
     const OwnRuns runs(p.piece);
-    simt::wait_for_previous_kernel();
-    Meetings<kRanks, Fabric> meetings(p);
-    if (!reduce(p, runs, meetings)) fill_with_nan(runs, p.epilogue);
+    simt::griddepcontrol_wait();
+    RankBarrier<kRanks, Fabric> barrier(p);
+    if (!reduce(p, runs, barrier)) fill_with_nan(runs, p.epilogue);
   }
 
  private:
-  static MATMUX_DEVICE bool reduce(const Params& p, const OwnRuns& runs, Meetings<kRanks, Fabric>& meetings) {
-    const Epilogue<StepsAfterSum> epilogue(p.epilogue);
-    const u32 terms = meetings.is_odd_call() ? p.terms_when_odd : p.terms;
+  static MATMUX_DEVICE bool reduce(const Params& p, const OwnRuns& runs,
+                                   RankBarrier<kRanks, Fabric>& barrier) {
+    const Epilogue<OpsAfterSum> epilogue(p.epilogue);
+    const u32 terms = barrier.is_odd_call() ? p.terms_when_odd : p.terms;
     const bool copies_in = p.x.data != nullptr;
-    if (copies_in && !meetings.has_failed()) copy_in(p, runs, terms, epilogue.is_gated() ? 2 : 1);
-    if (!meetings.open(copies_in)) return false;
+    if (copies_in && !barrier.has_failed()) copy_in(p, runs, terms, epilogue.is_gated() ? 2 : 1);
+    if (!barrier.open(copies_in)) return false;
     // Not before: the next kernel's blocks could take the SMs that a rank on the same GPU needs to get here.
-    simt::release_next_kernel();
+    simt::griddepcontrol_launch_dependents();
 
     const auto load = [&](u32 index) { return Fabric::template load<T>(p, terms + index * kRunBytes); };
     runs.template in_slice<Fabric::batch>(kShots == 2 ? p.rank : 0, load, [&](u32 index, const auto& loaded) {
@@ -57,8 +58,8 @@ class AllReduce {
 
     // Terms that alternate between two places are safe until the call after the next, which no rank reaches
     // before all have left this one. Any others are safe only once all have said that they have read them.
-    if constexpr (kShots == 1) return p.terms != p.terms_when_odd || meetings.close(false);
-    if (!meetings.close(true)) return false;
+    if constexpr (kShots == 1) return p.terms != p.terms_when_odd || barrier.close(false);
+    if (!barrier.close(true)) return false;
     copy_out(p, runs);
     return true;
   }
@@ -76,7 +77,7 @@ class AllReduce {
   }
 
   static MATMUX_DEVICE void copy_out(const Params& p, const OwnRuns& runs) {
-    with_bits_of(p.epilogue.steps.out, [&]<class Bits>(Bits) {
+    with_bits_of(p.epilogue.ops.out, [&]<class Bits>(Bits) {
       const auto* from = reinterpret_cast<const Words<Bits, kWidth>*>(p.memory[p.rank] + p.results);
       if (void* packed = runs.template start_if_packed<Bits>(p.epilogue.c))
         return runs.template copy_packed<Bits>(packed, from);

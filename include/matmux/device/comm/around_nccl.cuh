@@ -1,7 +1,7 @@
 // The kernels before and after NCCL's all-reduce, which adds in the type that it is given: FP32.
 #pragma once
 
-#include "matmux/device/comm/meeting.cuh"
+#include "matmux/device/comm/rank_barrier.cuh"
 
 namespace matmux::comm {
 
@@ -32,7 +32,7 @@ struct BeforeNccl : AroundNccl {
     if (p.x.data == nullptr) return;
     const Runs<width> runs(p.piece);
 #pragma unroll 1
-    for (int half = 0; half < (p.epilogue.steps.activation == Activation::swiglu ? 2 : 1); ++half) {
+    for (int half = 0; half < (p.epilogue.ops.activation == Activation::swiglu ? 2 : 1); ++half) {
       runs.in_all(
           [&](u32 index) { return runs[index].moved_right(half * p.epilogue.n).read(p.x, p.x_type); },
           [&](u32 index, const Vec<width>& terms) { sums_of(p)[half * runs.size() + index] = terms; });
@@ -51,7 +51,7 @@ struct AfterNccl : AroundNccl {
     if (__syncthreads_or(differs || (threadIdx.x == 0 && shared_word(p.report->fault) != 0)))
       return fill_with_nan(runs, p.epilogue);
 
-    const Epilogue<StepsAfterSum> epilogue(p.epilogue);
+    const Epilogue<OpsAfterSum> epilogue(p.epilogue);
     const auto load = [&](u32 index) { return sums_of(p)[index]; };
     runs.in_all(load, [&](u32 index, const Vec<width>& sums) {
       const Run<width> run = runs[index];

@@ -11,7 +11,8 @@ namespace matmux::multimem {
 /// The widest type that the switch can accumulate T in.
 template <class T, Op kOp>
 using WidestSum =
-    Choose<kOp != Op::add, T, Choose<detail::kIsHalf<T>, float, Choose<detail::kIsFp8<T>, F16, T>>>;
+    conditional_t<kOp != Op::add, T,
+                  conditional_t<detail::kIsHalf<T>, float, conditional_t<detail::kIsFp8<T>, F16, T>>>;
 
 /// How many of T share a register, when the packing is automatic.
 template <class T>
@@ -51,7 +52,7 @@ struct Form {
                 "multimem: the width must be 1, or 2 for 16-bit types, or 2 or 4 for FP8");
   static_assert(bytes == 4 || bytes == 8 || bytes == 16,
                 "multimem: the values must total 32, 64 or 128 bits");
-  static_assert(kCount == 1 || !(kIsInteger<T> || kSame<T, double>),
+  static_assert(kCount == 1 || !(kIsInteger<T> || is_same_v<T, double>),
                 "multimem: integers and double take no vector, so the count must be 1");
 
   static_assert(!is_bitwise(kOp) || kIsInteger<T>, "multimem: and, or and xor take only integers");

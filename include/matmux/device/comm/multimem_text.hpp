@@ -14,7 +14,7 @@ namespace detail {
 enum class Instruction { ld_reduce, st, red };
 
 template <class T, class... Any>
-constexpr bool kOneOf = (kSame<T, Any> || ...);
+constexpr bool kOneOf = (is_same_v<T, Any> || ...);
 template <class T>
 constexpr bool kIsFp8 = kOneOf<T, E4m3, E5m2>;
 template <class T>
@@ -53,12 +53,12 @@ struct Text {
 template <class T>
 MATMUX_FN constexpr const char* type_letters(Op op) {
   if (kIsInteger<T>) return is_bitwise(op) ? "b" : kIsSigned<T> ? "s" : "u";
-  return kSame<T, E4m3> ? "e4m3" : kSame<T, E5m2> ? "e5m2" : kSame<T, Bf16> ? "bf" : "f";
+  return is_same_v<T, E4m3> ? "e4m3" : is_same_v<T, E5m2> ? "e5m2" : is_same_v<T, Bf16> ? "bf" : "f";
 }
 
 /// Moves between the instruction's `count` registers e0, e1... and the 32-bit words w0, w1...
 MATMUX_FN constexpr void append_moves(Text& text, int count, int bits, bool into_words) {
-  const int wider = greater(bits, 32);
+  const int wider = max(bits, 32);
   for (int i = 0; i < count * bits / wider; ++i) {
     Text own, words;
     own.registers("e", i * wider / bits, wider / bits);
@@ -84,7 +84,7 @@ MATMUX_FN constexpr Text text_of(Instruction instruction, int count, int width, 
   if (!loads) append_moves(text, count, width * type_bits, false);
   text << "multimem." << instructions[int(instruction)] << consistencies[int(consistency)]
        << scopes[int(scope)] << ".global" << (instruction == Instruction::st ? "" : ops[int(op)]);
-  if (!kSame<Sum, T>) text << ".acc::f" << 8 * int(sizeof(Sum));
+  if (!is_same_v<Sum, T>) text << ".acc::f" << 8 * int(sizeof(Sum));
   if (count > 1) text << ".v" << count;
   text << "." << type_letters<T>(op);
   if (!kIsFp8<T>) text << type_bits;

@@ -40,7 +40,8 @@ struct Report {
 
 /// The start of each rank's shared memory. It begins as zeros.
 struct Control {
-  /// By the call's parity, the meeting, the block and the sender: the call's number, above its signature.
+  /// By the call's parity, the barrier's round, the block and the sender: the call's number, above its
+  /// signature.
   u64 arrivals[2][2][kMostBlocks][kMostRanks];
   /// The same for all blocks, but each has its own to count on. Graphs replay, so the host cannot count.
   u64 calls[kMostBlocks];
@@ -69,13 +70,13 @@ struct Params {
   EpilogueParams epilogue;
 };
 
-/// The steps that follow a sum over ranks. Scales differ between ranks, so they come before it.
-struct StepsAfterSum {
-  static constexpr Knowledge knowledge = Knowledge::all;
-  static MATMUX_FN Steps of(const EpilogueParams& params) {
-    Steps steps = params.steps;
-    steps.token_scale = steps.channel_scale = false;
-    return steps;
+/// The epilogue that follows a sum over ranks. Scales differ between ranks, so they come before it.
+struct OpsAfterSum {
+  static constexpr Specialization specialization = Specialization::full;
+  static MATMUX_FN EpilogueOps of(const EpilogueParams& params) {
+    EpilogueOps ops = params.ops;
+    ops.token_scale = ops.channel_scale = false;
+    return ops;
   }
 };
 

@@ -56,7 +56,7 @@ struct Run {
 
   template <int kWords>
   MATMUX_DEVICE void put(const Strided<void>& matrix, const Vec<kWords, u32>& words) const {
-    using Bits = Choose<kWords == kWidth, u32, Choose<2 * kWords == kWidth, u16, u8>>;
+    using Bits = conditional_t<kWords == kWidth, u32, conditional_t<2 * kWords == kWidth, u16, u8>>;
     Bits* first = matrix.at<Bits>(row, col);
     if (is_one_access(first, matrix.col_stride)) {
       *reinterpret_cast<Vec<kWords, u32>*>(first) = words;
@@ -91,13 +91,13 @@ class Runs {
 
   MATMUX_DEVICE Run<kWidth> operator[](u32 index) const {
     const int col = index % across_ * kWidth;
-    return {piece_.row + index / across_, piece_.col + col, lesser(kWidth, piece_.cols - col)};
+    return {piece_.row + index / across_, piece_.col + col, min(kWidth, piece_.cols - col)};
   }
 
   /// Calls `use(index, load(index))` on this thread's runs in a slice, with kBatch loads in flight.
   template <int kBatch, class Load, class Use>
   MATMUX_DEVICE void in_slice(int slice, const Load& load, const Use& use) const {
-    const u32 end = lesser(size_, (slice + 1) * slice_);
+    const u32 end = min(size_, (slice + 1) * slice_);
 #pragma unroll 1
     for (u32 index = slice * slice_ + own_first(); index < end;) {
       decltype(load(index)) values[kBatch] = {};
@@ -125,7 +125,8 @@ class Runs {
   /// The piece's first run in a matrix of T, if the others follow it as they do in a buffer; else null.
   template <class T, class Void>
   MATMUX_DEVICE Void* start_if_packed(const Strided<Void>& matrix) const {
-    Void* start = matrix.template at<Choose<kSame<Void, void>, T, const T>>(piece_.row, piece_.col);
+    Void* start =
+        matrix.template at<conditional_t<is_same_v<Void, void>, T, const T>>(piece_.row, piece_.col);
     const bool is_packed = matrix.col_stride == 1 && (piece_.rows == 1 || matrix.row_stride == piece_.cols);
     const bool is_aligned =
         piece_.cols % kWidth == 0 && reinterpret_cast<u64>(start) % (kWidth * sizeof(T)) == 0;
@@ -152,7 +153,7 @@ class Runs {
     if (slice_ <= stride()) return own_first() < slice_ ? copy(own_first(), slice_, size_) : void();
 #pragma unroll 1
     for (u32 begin = 0; begin < size_; begin += slice_) {
-      const u32 end = lesser(size_, begin + slice_);
+      const u32 end = min(size_, begin + slice_);
 #pragma unroll 1
       for (u32 first = begin + own_first(); first < end; first += depth * stride())
         copy(first, stride(), end);
@@ -181,16 +182,16 @@ template <int kWidth, class Ups, class Emit>
 MATMUX_DEVICE void finish(const Epilogue<StepsAfterSum>& epilogue, const Run<kWidth>& run, Vec<kWidth> y,
                           const Ups& ups, const Emit& emit) {
   const EpilogueParams& p = epilogue.params();
-  const Vec<kWidth> residual = p.steps.has_residual ? run.read(p.residual, p.steps.residual) : Vec<kWidth>{};
+  const Vec<kWidth> residual = p.ops.has_residual ? run.read(p.residual, p.ops.residual) : Vec<kWidth>{};
   const auto biased = [&](Vec<kWidth> sums, i64 col) {
-    if (!p.steps.has_bias) return sums;
-    const Vec<kWidth> bias = Run<kWidth>{0, col, run.count}.read(p.bias, p.steps.bias);
+    if (!p.ops.has_bias) return sums;
+    const Vec<kWidth> bias = Run<kWidth>{0, col, run.count}.read(p.bias, p.ops.bias);
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) sums[i] = epilogue.linear(sums[i], 1, {1, bias[i]});
     return sums;
   };
   y = biased(y, run.col);
-  if (p.steps.activation != Activation::none) {
+  if (p.ops.activation != Activation::none) {
     const Vec<kWidth> up = epilogue.is_gated() ? biased(ups(), run.col + p.n) : y;
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) y[i] = epilogue.activate(y[i], up[i]);
@@ -198,14 +199,14 @@ MATMUX_DEVICE void finish(const Epilogue<StepsAfterSum>& epilogue, const Run<kWi
 #pragma unroll
   for (int i = 0; i < kWidth; ++i) y[i] = epilogue.finish(y[i], residual[i]);
 
-  with_bits_of(p.steps.out, [&]<class Bits>(Bits) {
+  with_bits_of(p.ops.out, [&]<class Bits>(Bits) {
     using Result = Words<Bits, kWidth>;
     if constexpr (sizeof(Bits) == 4) {
       emit(same_bits<Result>(y));
     } else {
-      using First = Choose<sizeof(Bits) == 2, Bf16, E4m3>;
-      using Second = Choose<sizeof(Bits) == 2, F16, E5m2>;
-      const bool is_first = p.steps.out == DType::bf16 || p.steps.out == DType::e4m3;
+      using First = conditional_t<sizeof(Bits) == 2, Bf16, E4m3>;
+      using Second = conditional_t<sizeof(Bits) == 2, F16, E5m2>;
+      const bool is_first = p.ops.out == DType::bf16 || p.ops.out == DType::e4m3;
       emit(is_first ? same_bits<Result>(rounded<First>(y)) : same_bits<Result>(rounded<Second>(y)));
     }
   });
@@ -214,7 +215,7 @@ MATMUX_DEVICE void finish(const Epilogue<StepsAfterSum>& epilogue, const Run<kWi
 /// All ones are a NaN in every type of result.
 template <int kWidth, int kSlices>
 MATMUX_DEVICE void fill_with_nan(const Runs<kWidth, kSlices>& runs, const EpilogueParams& p) {
-  with_bits_of(p.steps.out, [&]<class Bits>(Bits) {
+  with_bits_of(p.ops.out, [&]<class Bits>(Bits) {
     Words<Bits, kWidth> ones;
     for (u32& word : ones.lanes) word = ~0U;
     runs.in_all([](u32) { return 0; }, [&](u32 index, int) { runs[index].put(p.c, ones); });

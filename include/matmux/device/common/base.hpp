@@ -31,28 +31,28 @@ using Int8 = signed char;
 using i64 = MATMUX_LONG;
 
 template <class T, class U>
-MATMUX_CONSTANT bool kSame = false;
+MATMUX_CONSTANT bool is_same_v = false;
 template <class T>
-MATMUX_CONSTANT bool kSame<T, T> = true;
+MATMUX_CONSTANT bool is_same_v<T, T> = true;
 
 template <bool kCondition, class Then, class Otherwise>
-struct Chosen {
+struct Conditional {
   using Type = Then;
 };
 template <class Then, class Otherwise>
-struct Chosen<false, Then, Otherwise> {
+struct Conditional<false, Then, Otherwise> {
   using Type = Otherwise;
 };
 template <bool kCondition, class Then, class Otherwise>
-using Choose = typename Chosen<kCondition, Then, Otherwise>::Type;
+using conditional_t = typename Conditional<kCondition, Then, Otherwise>::Type;
 
 template <class T>
-MATMUX_FN constexpr T lesser(T a, T b) {
+MATMUX_FN constexpr T min(T a, T b) {
   return b < a ? b : a;
 }
 
 template <class T>
-MATMUX_FN constexpr T greater(T a, T b) {
+MATMUX_FN constexpr T max(T a, T b) {
   return a < b ? b : a;
 }
 

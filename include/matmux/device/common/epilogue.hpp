@@ -1,7 +1,7 @@
-// Where the numbers of the formula come from, and which of its steps a kernel has.
+// The epilogue as a kernel runs it: which operations it has, and where their numbers come from.
 #pragma once
 
-#include "matmux/device/common/recipe.hpp"
+#include "matmux/device/common/kernel_spec.hpp"
 #include "matmux/device/common/strided.hpp"
 
 namespace matmux {
@@ -15,7 +15,7 @@ struct ScaleParam {
 };
 
 struct EpilogueParams {
-  Steps steps;
+  EpilogueOps ops;
   int m, n;  ///< of c
   Strided<void> c;
   ScaleParam scale_a, scale_b, out_scale;
@@ -27,47 +27,44 @@ struct BlockScales {
   Strided<const void> a, b;
 };
 
-/// How much of the steps is known when a kernel is compiled.
-enum class Knowledge { none, all_but_linear, all };
-
-/// For a kernel that serves one kind of call: every other step is compiled away.
-template <Steps kSteps>
-struct FixedSteps {
-  static constexpr Knowledge knowledge = Knowledge::all;
-  static MATMUX_FN constexpr Steps of(const EpilogueParams& /*params*/) { return kSteps; }
+/// A static epilogue, for a kernel that serves one kind of call. All other operations are compiled away.
+template <EpilogueOps kOps>
+struct StaticOps {
+  static constexpr Specialization specialization = Specialization::full;
+  static MATMUX_FN constexpr EpilogueOps of(const EpilogueParams& /*params*/) { return kOps; }
 };
 
-/// Leaves open what costs next to nothing to leave open: the scales and the bias.
+/// Only the scales and the bias are dynamic, which costs next to nothing.
 template <DType kOut>
-struct LinearSteps {
-  static constexpr Knowledge knowledge = Knowledge::all_but_linear;
-  static MATMUX_FN Steps of(const EpilogueParams& params) {
-    const Steps& s = params.steps;
+struct LinearOps {
+  static constexpr Specialization specialization = Specialization::linear;
+  static MATMUX_FN EpilogueOps of(const EpilogueParams& params) {
+    const EpilogueOps& s = params.ops;
     return {kOut, s.token_scale, s.channel_scale, s.has_bias, s.bias};
   }
 };
 
-struct AnySteps {
-  static constexpr Knowledge knowledge = Knowledge::none;
-  static MATMUX_FN const Steps& of(const EpilogueParams& params) { return params.steps; }
+struct DynamicOps {
+  static constexpr Specialization specialization = Specialization::none;
+  static MATMUX_FN const EpilogueOps& of(const EpilogueParams& params) { return params.ops; }
 };
 
-/// The steps, apart, so that a kernel can do once for a row or a column what belongs to it. Construction
-/// reads global memory, so under PDL it comes after the wait.
-template <class Known>
+/// The operations one by one, so that a kernel can look up once what a whole row or column shares. The
+/// constructor reads global memory, so under PDL it must come after the wait.
+template <class Ops>
 class Epilogue {
  public:
-  static constexpr Knowledge knowledge = Known::knowledge;
+  static constexpr Specialization specialization = Ops::specialization;
 
   MATMUX_FN explicit Epilogue(const EpilogueParams& params)
       : p_(params),
-        scale_((steps().token_scale ? 1 : p_.scale_a.read()) *
-               (steps().channel_scale ? 1 : p_.scale_b.read())),
-        out_scale_(steps().has_out_scale ? p_.out_scale.read() : 1) {}
+        scale_a_(ops().token_scale ? 1 : p_.scale_a.read()),
+        scale_b_(ops().channel_scale ? 1 : p_.scale_b.read()),
+        out_scale_(ops().has_out_scale ? p_.out_scale.read() : 1) {}
 
   [[nodiscard]] MATMUX_FN const EpilogueParams& params() const { return p_; }
-  [[nodiscard]] MATMUX_FN Steps steps() const { return Known::of(p_); }
-  [[nodiscard]] MATMUX_FN bool is_gated() const { return steps().activation == Activation::swiglu; }
+  [[nodiscard]] MATMUX_FN EpilogueOps ops() const { return Ops::of(p_); }
+  [[nodiscard]] MATMUX_FN bool is_gated() const { return ops().activation == Activation::swiglu; }
 
   struct alignas(8) Column {
     float scale, bias;
@@ -75,34 +72,39 @@ class Epilogue {
 
   /// `n` counts b's columns.
   [[nodiscard]] MATMUX_FN Column column(i64 n) const {
-    return {steps().channel_scale ? scale_ * p_.scale_b.address[n * p_.scale_b.stride] : scale_,
-            steps().has_bias ? p_.bias.read(steps().bias, 0, n) : 0};
+    return {ops().channel_scale ? p_.scale_b.address[n * p_.scale_b.stride] : scale_b_,
+            ops().has_bias ? p_.bias.read(ops().bias, 0, n) : 0};
   }
 
   [[nodiscard]] MATMUX_FN float row_scale(i64 m) const {
-    return steps().token_scale ? p_.scale_a.address[m * p_.scale_a.stride] : 1;
+    return ops().token_scale ? p_.scale_a.address[m * p_.scale_a.stride] : scale_a_;
   }
 
   [[nodiscard]] MATMUX_FN float linear(float sum, float row, Column col) const {
-    return formula::linear(sum, row, col.scale, knowledge != Knowledge::all || steps().has_bias, col.bias);
+    return formula::linear(sum, row, col.scale, specialization != Specialization::full || ops().has_bias,
+                           col.bias);
   }
 
   [[nodiscard]] MATMUX_FN float activate(float x, float up) const {
-    return formula::activate(steps().activation, x, up);
+    return formula::activate(ops().activation, x, up);
   }
 
   [[nodiscard]] MATMUX_FN float residual(i64 m, i64 n) const {
-    return steps().has_residual ? p_.residual.read(steps().residual, m, n) : 0;
+    return ops().has_residual ? p_.residual.read(ops().residual, m, n) : 0;
   }
 
   [[nodiscard]] MATMUX_FN float finish(float y, float residual) const {
-    return formula::finish(y, steps().has_residual, residual, out_scale_);
+    return formula::finish(y, ops().has_residual, residual, out_scale_);
   }
 
  private:
   const EpilogueParams& p_;
-  float scale_;
-  float out_scale_;
+  float scale_a_, scale_b_, out_scale_;
 };
+
+template <KernelSpec S>
+using EpilogueOf = Epilogue<conditional_t<
+    S.specialization == Specialization::full, StaticOps<S.epilogue>,
+    conditional_t<S.specialization == Specialization::linear, LinearOps<S.epilogue.out>, DynamicOps>>>;
 
 }  // namespace matmux

@@ -43,8 +43,11 @@ MATMUX_FN float error_function(float x) { return __builtin_erff(x); }
 #endif
 #endif
 
+/// The two scales meet first, whatever their forms. So a huge scale and a tiny one cannot overflow on the
+/// way, and a row gets the same bits whether its scale came as a token's or as the tensor's.
 MATMUX_FN float linear(float sum, float row_scale, float column_scale, bool has_bias, float bias) {
-  return has_bias ? sum * row_scale * column_scale + bias : sum * row_scale * column_scale;
+  const float scale = row_scale * column_scale;
+  return has_bias ? sum * scale + bias : sum * scale;
 }
 
 /// `up` is the matching value from b's second half, and counts only under swiglu.

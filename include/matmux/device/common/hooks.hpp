@@ -31,7 +31,7 @@ MATMUX_FN Vec<kSize, To> rounded(const Vec<kSize>& values) {
   Vec<kSize, To> narrow;
 #ifdef __CUDA_ARCH__
   constexpr bool has_pairs =
-      sizeof(To) == 2 || (__CUDA_ARCH__ >= 890 && (kSame<To, E4m3> || kSame<To, E5m2>));
+      sizeof(To) == 2 || (__CUDA_ARCH__ >= 890 && (is_same_v<To, E4m3> || is_same_v<To, E5m2>));
   if constexpr (has_pairs && sizeof narrow % 4 == 0) {
     u32 words[sizeof narrow / 4] = {};
     for (int i = 0; i < kSize; i += 2)
@@ -75,19 +75,19 @@ struct BufferParams {
 /// as float (as int, for the integer types), and may be assigned to.
 template <class T>
 struct NamedBuffer {
-  using Value = Choose<kSame<T, int> || kSame<T, Int8>, int, float>;
+  using Value = conditional_t<is_same_v<T, int> || is_same_v<T, Int8>, int, float>;
 
   struct Reference {
     T* element;
 
     MATMUX_FN operator Value() const {  // NOLINT(google-explicit-constructor)
-      if constexpr (kSame<Value, int>)
+      if constexpr (is_same_v<Value, int>)
         return *element;
       else
         return to_float(*element);
     }
     MATMUX_FN void operator=(Value value) const {  // NOLINT(misc-unconventional-assign-operator)
-      if constexpr (kSame<Value, int>)
+      if constexpr (is_same_v<Value, int>)
         *element = static_cast<T>(value);
       else
         *element = from_float<T>(value);

@@ -48,7 +48,7 @@ MATMUX_FN float to_float(Minifloat<Bits, kExponent, kMantissa, kFnuz> value) {
   using T = decltype(value);
   using namespace detail;
 #ifdef __CUDA_ARCH__
-  if constexpr (kSame<T, F16>) {
+  if constexpr (is_same_v<T, F16>) {
     float wide;
     asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
     return wide;
@@ -67,12 +67,14 @@ MATMUX_FN float to_float(Minifloat<Bits, kExponent, kMantissa, kFnuz> value) {
 /// Two values rounded to a 16-bit type, or from sm_89 on to FP8, the first in the low bits.
 template <class To>
 MATMUX_DEVICE u32 pack(float first, float second) {
-  Choose<sizeof(To) == 2, u32, u16> pair;
-  if constexpr (kSame<To, Bf16>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
-  if constexpr (kSame<To, F16>) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
-  if constexpr (kSame<To, E4m3>)
+  conditional_t<sizeof(To) == 2, u32, u16> pair;
+  if constexpr (is_same_v<To, Bf16>)
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  if constexpr (is_same_v<To, F16>)
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  if constexpr (is_same_v<To, E4m3>)
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
-  if constexpr (kSame<To, E5m2>)
+  if constexpr (is_same_v<To, E5m2>)
     asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
   return pair;
 }
@@ -80,9 +82,9 @@ MATMUX_DEVICE u32 pack(float first, float second) {
 /// The two FP8 values in the low half of `bytes`, as FP16.
 template <class From>
 MATMUX_DEVICE u32 widen_pair(u32 bytes) {
-  if constexpr (kSame<From, E5m2>) return __byte_perm(bytes, 0, 0x1404);
+  if constexpr (is_same_v<From, E5m2>) return __byte_perm(bytes, 0, 0x1404);
 #if __CUDA_ARCH__ >= 890
-  if constexpr (kSame<From, E4m3>) {
+  if constexpr (is_same_v<From, E4m3>) {
     u32 pair;
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(bytes)));
     return pair;
@@ -97,16 +99,15 @@ MATMUX_DEVICE u32 widen_pair(u32 bytes) {
 template <class T>
 MATMUX_FN T from_float(float value) {
   using namespace detail;
-  if constexpr (kSame<T, float>) {
+  if constexpr (is_same_v<T, float>) {
     return value;
-  } else if constexpr (kSame<T, Int8> || kSame<T, int>) {
-    constexpr float lowest = kSame<T, Int8> ? -128.0F : -0x1p31F;
-    constexpr float highest = kSame<T, Int8> ? 127.0F : 0x1p31F - 128;
+  } else if constexpr (is_same_v<T, Int8> || is_same_v<T, int>) {
+    constexpr float lowest = is_same_v<T, Int8> ? -128.0F : -0x1p31F;
+    constexpr float highest = is_same_v<T, Int8> ? 127.0F : 0x1p31F - 128;
 #ifdef __CUDA_ARCH__
-    return static_cast<T>(lesser(greater(__float2int_rn(value), int(lowest)), int(highest)));
+    return static_cast<T>(min(max(__float2int_rn(value), int(lowest)), int(highest)));
 #else
-    return static_cast<T>(__builtin_isnan(value) ? 0
-                                                 : __builtin_rintf(lesser(greater(value, lowest), highest)));
+    return static_cast<T>(__builtin_isnan(value) ? 0 : __builtin_rintf(min(max(value, lowest), highest)));
 #endif
   } else {
 #ifdef __CUDA_ARCH__
@@ -125,7 +126,7 @@ MATMUX_FN T from_float(float value) {
       constexpr float addend = power_of_two(1 - T::bias + dropped);
       code = bits_of(float_of(magnitude) + addend) - bits_of(addend);
     }
-    code = magnitude > kFloatInfinity ? T::nan : lesser(code, ceiling);
+    code = magnitude > kFloatInfinity ? T::nan : min(code, ceiling);
     if (T::is_fnuz && code == 0) return T{};
     return T{static_cast<decltype(T::bits)>(code | (bits_of(value) >> 31 != 0 ? T::sign : 0))};
   }

@@ -1,7 +1,7 @@
 // The arithmetic of quantisation, written once for every back end.
 #pragma once
 
-#include "matmux/device/common/recipe.hpp"
+#include "matmux/device/common/kernel_spec.hpp"
 #include "matmux/device/common/strided.hpp"
 
 namespace matmux {
@@ -43,7 +43,7 @@ struct QuantizeParams {
 MATMUX_FN float raise_peak(float peak, float value, DType out) {
   const u32 magnitude = detail::bits_of(value) & ~(1U << 31);
   if (is_fp8(out) && magnitude > detail::kFloatInfinity) return peak;
-  return detail::float_of(greater(detail::bits_of(peak), magnitude));
+  return detail::float_of(max(detail::bits_of(peak), magnitude));
 }
 
 /// Never below the least normal number, so that zeros stay zeros.

@@ -17,7 +17,7 @@ struct Strided {
   }
 
   [[nodiscard]] MATMUX_FN Void* at(DType type, i64 row, i64 col) const {
-    using Byte = Choose<kSame<Void, void>, char, const char>;
+    using Byte = conditional_t<is_same_v<Void, void>, char, const char>;
     return static_cast<Byte*>(data) + (row * row_stride + col * col_stride) * size_of(type);
   }
 

@@ -9,21 +9,22 @@ struct TileIndex {
   u32 n;
 };
 
-/// Walks the tiles in bands of M, so that a band of a stays in L2 while b streams past it. Odd bands
-/// run backwards, and so begin with the part of b that the last band left in the cache.
+/// The raster order of the output tiles. It finishes a group of tile rows before it starts the next, so that
+/// the group's part of a stays in L2 while b streams past. Odd groups run backwards along N, and so begin
+/// with the part of b that the previous group left in the cache.
 struct TileOrder {
   u32 tiles_m;
   u32 tiles_n;
-  u32 band_height;
+  u32 raster_group;  ///< tile rows in a group
 
   [[nodiscard]] MATMUX_FN constexpr u32 size() const { return tiles_m * tiles_n; }
 
   MATMUX_FN constexpr TileIndex operator[](u32 position) const {
-    const u32 band = position / (band_height * tiles_n);
-    const u32 within = position % (band_height * tiles_n);
-    const u32 height = lesser(band_height, tiles_m - band * band_height);
+    const u32 group = position / (raster_group * tiles_n);
+    const u32 within = position % (raster_group * tiles_n);
+    const u32 height = min(raster_group, tiles_m - group * raster_group);
     const u32 n = within / height;
-    return {band * band_height + within % height, band % 2 == 0 ? n : tiles_n - 1 - n};
+    return {group * raster_group + within % height, group % 2 == 0 ? n : tiles_n - 1 - n};
   }
 };
 

@@ -28,14 +28,14 @@ MATMUX_FN constexpr decltype(auto) with_element_type(DType type, Function&& func
 
 // clang-format off
 template <DType kType>
-using Element = Choose<kType == DType::e4m3, E4m3,
-                Choose<kType == DType::e5m2, E5m2,
-                Choose<kType == DType::e4m3fnuz, E4m3Fnuz,
-                Choose<kType == DType::e5m2fnuz, E5m2Fnuz,
-                Choose<kType == DType::bf16, Bf16,
-                Choose<kType == DType::f16, F16,
-                Choose<kType == DType::f32, float,
-                Choose<kType == DType::i8, Int8, int>>>>>>>>;
+using Element = conditional_t<kType == DType::e4m3, E4m3,
+                conditional_t<kType == DType::e5m2, E5m2,
+                conditional_t<kType == DType::e4m3fnuz, E4m3Fnuz,
+                conditional_t<kType == DType::e5m2fnuz, E5m2Fnuz,
+                conditional_t<kType == DType::bf16, Bf16,
+                conditional_t<kType == DType::f16, F16,
+                conditional_t<kType == DType::f32, float,
+                conditional_t<kType == DType::i8, Int8, int>>>>>>>>;
 // clang-format on
 
 MATMUX_FN constexpr bool is_fnuz(DType type) { return type == DType::e4m3fnuz || type == DType::e5m2fnuz; }

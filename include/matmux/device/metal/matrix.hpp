@@ -50,7 +50,7 @@ struct NamedBuffer {
     i64 row, col;
 
     operator Value() const thread {
-      if constexpr (kSame<Value, int>)
+      if constexpr (is_same_v<Value, int>)
         return read_integer(*matrix, row, col);
       else
         return read(*matrix, row, col);

@@ -21,7 +21,7 @@ MATMUX_CONSTANT int kNamedBuffers = 8;
 
 /// One step of both operands, and afterwards the tile's sums.
 MATMUX_FN constexpr int threadgroup_bytes(int rows, int cols) {
-  return greater((rows + cols) * kStepBytes, rows * cols * 4);
+  return max((rows + cols) * kStepBytes, rows * cols * 4);
 }
 
 enum Format : u8 { kAbsent, kF16, kBf16, kF32, kI8, kI32 };

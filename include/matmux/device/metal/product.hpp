@@ -18,10 +18,10 @@ struct Product {
     const i64 k = i64(group.z) * p.split_depth;
     Region region{row,
                   col,
-                  int(lesser<i64>(Tile::rows, out.m - row)),
-                  int(lesser<i64>(Tile::cols, out.n - col)),
+                  int(min<i64>(Tile::rows, out.m - row)),
+                  int(min<i64>(Tile::cols, out.n - col)),
                   k,
-                  lesser<i64>(p.k, k + p.split_depth)};
+                  min<i64>(p.k, k + p.split_depth)};
 
     float sums[share] = {};
     float up_sums[share] = {};
@@ -57,7 +57,7 @@ struct Product {
                            int lane) {
     for (Region piece = whole; piece.first_k < whole.end_k; piece.first_k = piece.end_k) {
       const i64 block = piece.first_k / kScaleBlock;
-      if (p.is_block_scaled) piece.end_k = lesser<i64>(whole.end_k, (block + 1) * kScaleBlock);
+      if (p.is_block_scaled) piece.end_k = min<i64>(whole.end_k, (block + 1) * kScaleBlock);
       if (piece.first_k != whole.first_k) barrier();
       Tile::multiply(p, piece, memory, lane);
       for (int i = 0; i < share; ++i) {

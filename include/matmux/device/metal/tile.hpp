@@ -58,7 +58,7 @@ struct Tile {
     auto sums = matmul.template get_destination_cooperative_tensor<Operand, Operand, float>();
     clear(sums);
     for (i64 k = region.first_k; k < region.end_k; k += step) {
-      const int depth = int(lesser<i64>(step, region.end_k - k));
+      const int depth = int(min<i64>(step, region.end_k - k));
       const Extents b_extents = kBIsNByK ? Extents(depth, region.cols) : Extents(region.cols, depth);
       Operand a(at<T>(p.a, region.row, k), Extents(depth, region.rows), Strides({1, a_pitch}));
       Operand b(at<T>(p.b, region.col, k), b_extents, Strides({1, b_pitch}));
@@ -78,7 +78,7 @@ struct Tile {
     auto sums = matmul.template get_destination_cooperative_tensor<Operand, Operand, float>();
     clear(sums);
     for (i64 k = region.first_k; k < region.end_k; k += step) {
-      const int depth = int(lesser<i64>(step, region.end_k - k));
+      const int depth = int(min<i64>(step, region.end_k - k));
       gather<kRows>(a_stage, p.a, region.row, region.rows, k, depth, lane);
       gather<kCols>(b_stage, p.b, region.col, region.cols, k, depth, lane);
       barrier();

@@ -52,7 +52,7 @@ MATMUX_DEVICE T __shfl_xor_sync(u32 /*all*/, T value, int apart) {
 }
 
 MATMUX_DEVICE u32 __reduce_max_sync(u32 all, u32 value) {
-  for (int apart = 16; apart > 0; apart /= 2) value = greater(value, __shfl_xor_sync(all, value, apart));
+  for (int apart = 16; apart > 0; apart /= 2) value = max(value, __shfl_xor_sync(all, value, apart));
   return value;
 }
 

@@ -6,14 +6,14 @@
 namespace matmux::simt {
 
 /// Returns once the previous kernel has completed and its writes are visible.
-MATMUX_DEVICE void wait_for_previous_kernel() {
+MATMUX_DEVICE void griddepcontrol_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
 /// One thread speaks for its block. The next kernel may start when every block has spoken or exited.
-MATMUX_DEVICE void release_next_kernel() {
+MATMUX_DEVICE void griddepcontrol_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif

@@ -21,8 +21,8 @@ class Quantize {
   template <class Hooks>
   static MATMUX_DEVICE void run(const Params& p, const Hooks& /*none*/) {
     if (p.prefetch.lines > 0) ask_into_l2(p.prefetch);
-    wait_for_previous_kernel();
-    release_next_kernel();
+    griddepcontrol_wait();
+    griddepcontrol_launch_dependents();
     if constexpr (kPass == QuantizePass::reset_scale) {
       *p.scale.at<float>(0, 0) = scale_for(0, Q.out);
     } else if constexpr (kPass == QuantizePass::raise_scale) {
@@ -182,7 +182,7 @@ class Quantize {
       u32 peak = __float_as_uint(peak_of(y, 0));
 #pragma unroll
       for (int apart = kScaleBlock / kRun / 2; apart > 0; apart /= 2)
-        peak = greater(peak, __shfl_xor_sync(~0U, peak, apart));
+        peak = max(peak, __shfl_xor_sync(~0U, peak, apart));
       scale = scale_for(__uint_as_float(peak), Q.out);
       if (k < p.k && k % kScaleBlock == 0) *p.scale.at<float>(row, k / kScaleBlock) = scale;
     }

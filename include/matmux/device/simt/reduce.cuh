@@ -7,7 +7,7 @@
 
 namespace matmux::simt {
 
-template <class Sum, class Known>
+template <class Sum, class Ops>
 struct Reduce {
   using Params = ReduceParams;
   static constexpr int threads = kThreads;
@@ -33,15 +33,16 @@ struct Reduce {
 
   template <class Hooks>
   static MATMUX_DEVICE void run(const Params& p, const Hooks& hooks) {
-    wait_for_previous_kernel();
-    const Epilogue<Known> epilogue(p.epilogue);
-    const RowWriter<kReduceRows, kReduceCols, threads, 1, Epilogue<Known>, Hooks> writer(epilogue, hooks,
-                                                                                         threadIdx.x);
+    griddepcontrol_wait();
+    const Epilogue<Ops> epilogue(p.epilogue);
+    const RowWriter<kReduceRows, kReduceCols, threads, 1, Epilogue<Ops>, Hooks> writer(epilogue, hooks,
+                                                                                       threadIdx.x);
     const i64 across = ceil_div(i64{p.epilogue.n}, kReduceCols);
     for (i64 tile = blockIdx.x; tile < ceil_div(i64{p.epilogue.m}, kReduceRows) * across; tile += gridDim.x) {
       const i64 m = tile / across * kReduceRows;
       const i64 n = tile % across * kReduceCols;
-      writer.write({p.epilogue, m, n, kReduceRows, kReduceCols, p.epilogue.n}, PlaneSums{p, m, n});
+      writer.write(Region::clipped(p.epilogue, m, n, kReduceRows, kReduceCols, p.epilogue.n),
+                   PlaneSums{p, m, n});
     }
   }
 };

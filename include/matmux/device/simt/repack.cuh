@@ -16,7 +16,7 @@ struct Repack {
 
   template <class Hooks>
   static MATMUX_DEVICE void run(const Params& p, const Hooks& /*none*/) {
-    wait_for_previous_kernel();
+    griddepcontrol_wait();
     const i64 across = ceil_div(p.length, kLength);
     for (i64 tile = blockIdx.x; tile < ceil_div(p.lines, kRepackLines) * across; tile += gridDim.x) {
       copy_tile(p, tile / across * kRepackLines, tile % across * kLength);
@@ -26,8 +26,8 @@ struct Repack {
   static MATMUX_DEVICE void copy_tile(const Params& p, i64 first_line, i64 first_k) {
     // An odd number of words a line keeps both directions free of bank conflicts.
     __shared__ __align__(4) Bits tile[kRepackLines][kLength + kPerWord];
-    const int lines = int(lesser<i64>(kRepackLines, p.lines - first_line));
-    const int length = int(lesser<i64>(kLength, p.length - first_k));
+    const int lines = int(min<i64>(kRepackLines, p.lines - first_line));
+    const int length = int(min<i64>(kLength, p.length - first_k));
 
     // Neighbouring threads read along whichever axis is contiguous.
     const bool along_k = p.from.col_stride == 1;

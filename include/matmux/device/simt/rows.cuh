@@ -1,6 +1,6 @@
-// The general way out of every kernel: threads take neighbours along N from a patch of sums, run the epilogue
-// and the hooks on them, and store them. The loops are rolled, so even a kernel that serves any steps is
-// short.
+// The general way out of every kernel: threads take neighbours along N from a region of sums, run the
+// epilogue and the hooks on them, and store them. The loops are rolled, so even a kernel that serves any
+// epilogue is short.
 #pragma once
 
 #include "matmux/device/common/epilogue.hpp"
@@ -9,18 +9,17 @@
 
 namespace matmux::simt {
 
-/// A part of c, clipped to it.
-struct Patch {
+/// A rectangle of c that lies within its bounds.
+struct Region {
   i64 m, n;
   int rows, cols;
-  int up = 0;  ///< under swiglu, how far to the right of a gate's sum its up's lies
+  int up = 0;  ///< Under swiglu, how far to the right of a gate's sum its up's sum lies.
 
-  MATMUX_DEVICE Patch(const EpilogueParams& p, i64 row, i64 col, int height, int width, int up_offset = 0)
-      : m(row),
-        n(col),
-        rows(int(lesser<i64>(height, p.m - row))),
-        cols(int(lesser<i64>(width, p.n - col))),
-        up(up_offset) {}
+  /// What exists of the `height` by `width` from (row, col).
+  static MATMUX_DEVICE Region clipped(const EpilogueParams& p, i64 row, i64 col, int height, int width,
+                                      int up = 0) {
+    return {row, col, int(min<i64>(height, p.m - row)), int(min<i64>(width, p.n - col)), up};
+  }
 };
 
 #ifdef __HIP__
@@ -57,90 +56,91 @@ MATMUX_DEVICE void prefetch(const void* address) {
 
 /// Takes 128 threads, each of which covers two lines.
 template <class AnyEpilogue>
-MATMUX_DEVICE void prefetch_scales_and_bias(const AnyEpilogue& epilogue, const Patch& patch, int thread) {
-  const Steps steps = epilogue.steps();
+MATMUX_DEVICE void prefetch_scales_and_bias(const AnyEpilogue& epilogue, const Region& region, int thread) {
+  const EpilogueOps ops = epilogue.ops();
   const EpilogueParams& p = epilogue.params();
-  if (patch.rows <= 0 || patch.cols <= 0) return;
-  if (steps.token_scale && 2 * thread < patch.rows)
-    prefetch(p.scale_a.address + (patch.m + 2 * thread) * p.scale_a.stride);
-  for (int half = 0; 2 * thread < patch.cols && half < (epilogue.is_gated() ? 2 : 1); ++half) {
-    const i64 n = patch.n + 2 * thread + half * i64{p.n};
-    if (steps.channel_scale) prefetch(p.scale_b.address + n * p.scale_b.stride);
-    if (steps.has_bias) prefetch(p.bias.at(steps.bias, 0, n));
+  if (region.rows <= 0 || region.cols <= 0) return;
+  if (ops.token_scale && 2 * thread < region.rows)
+    prefetch(p.scale_a.address + (region.m + 2 * thread) * p.scale_a.stride);
+  for (int half = 0; 2 * thread < region.cols && half < (epilogue.is_gated() ? 2 : 1); ++half) {
+    const i64 n = region.n + 2 * thread + half * i64{p.n};
+    if (ops.channel_scale) prefetch(p.scale_b.address + n * p.scale_b.stride);
+    if (ops.has_bias) prefetch(p.bias.at(ops.bias, 0, n));
   }
 }
 
-/// Asks for what the epilogue will read of a patch, so that it arrives during the main loop.
+/// Asks for what the epilogue will read of a region, so that it arrives during the main loop.
 template <class AnyEpilogue>
-MATMUX_DEVICE void prefetch_inputs(const AnyEpilogue& epilogue, const Patch& patch, int thread, int threads) {
-  const Steps steps = epilogue.steps();
+MATMUX_DEVICE void prefetch_inputs(const AnyEpilogue& epilogue, const Region& region, int thread,
+                                   int threads) {
+  const EpilogueOps ops = epilogue.ops();
   const EpilogueParams& p = epilogue.params();
-  prefetch_scales_and_bias(epilogue, patch, thread);
-  if (!steps.has_residual || patch.cols <= 0) return;
+  prefetch_scales_and_bias(epilogue, region, thread);
+  if (!ops.has_residual || region.cols <= 0) return;
   constexpr int apart = 16;
-  const int across = ceil_div(patch.cols, apart);
+  const int across = ceil_div(region.cols, apart);
 #pragma unroll 1
-  for (int i = thread; i < patch.rows * across; i += threads) {
-    prefetch(p.residual.at(steps.residual, patch.m + i / across, patch.n + i % across * apart));
+  for (int i = thread; i < region.rows * across; i += threads) {
+    prefetch(p.residual.at(ops.residual, region.m + i / across, region.n + i % across * apart));
   }
 }
 
-/// kParts groups of kThreads share a patch of at most kRows by kCols.
+/// kParts groups of kThreads share a region of at most kRows by kCols.
 template <int kRows, int kCols, int kThreads, int kParts, class AnyEpilogue, class Hooks>
 class RowWriter {
  public:
   MATMUX_DEVICE RowWriter(const AnyEpilogue& epilogue, const Hooks& hooks, u32 thread, u32 part = 0)
       : epilogue_(epilogue), hooks_(hooks), thread_(thread), part_(part) {}
 
-  /// `sums.read<kWidth>(row, col)` returns a Vec of the patch's sums.
+  /// `sums.read<kWidth>(row, col)` returns a Vec of the region's sums.
   template <class Sums>
-  MATMUX_DEVICE void write(const Patch& patch, const Sums& sums) const {
-    if (epilogue_.steps().in_fours) {
-      write<4>(patch, sums);
+  MATMUX_DEVICE void write(const Region& region, const Sums& sums) const {
+    if (epilogue_.ops().vectorized) {
+      write<4>(region, sums);
     } else {
-      write<1>(patch, sums);
+      write<1>(region, sums);
     }
     __syncwarp();
   }
 
   /// Whether each thread has at most one batch, so that write_after() can serve.
   MATMUX_DEVICE bool takes_one_batch() const {
-    return AnyEpilogue::knowledge == Knowledge::all && epilogue_.steps().in_fours && kCols / 4 <= kThreads &&
-           kRows <= Lanes<4>::batch * Lanes<4>::stride;
+    return AnyEpilogue::specialization == Specialization::full && epilogue_.ops().vectorized &&
+           kCols / 4 <= kThreads && kRows <= Lanes<4>::batch * Lanes<4>::stride;
   }
 
   /// Loads the scales, the bias and the residual into registers, has `work` make the sums, and writes those.
   template <class Sums, class Work>
-  MATMUX_DEVICE void write_after(const Patch& patch, const Sums& sums, const Work& work) const {
+  MATMUX_DEVICE void write_after(const Region& region, const Sums& sums, const Work& work) const {
     using L = Lanes<4>;
     const int col = thread_ % L::across * 4;
     const int first = part_ * L::down + thread_ / L::across;
-    const bool takes_part = thread_ < L::across * L::down && col < patch.cols && first < patch.rows;
+    const bool takes_part = thread_ < L::across * L::down && col < region.cols && first < region.rows;
     Columns<4> columns{};
     Rows<4> rows{};
     if (takes_part) {
-      columns = load_columns<4>(patch.n + col);
-      rows = load_rows<4>(patch, first, col);
+      columns = load_columns<4>(region.n + col);
+      rows = load_rows<4>(region, first, col);
     }
     __syncwarp();
     work();
-    if (takes_part) write_batch(patch, sums, first, col, columns, rows);
+    if (takes_part) write_batch(region, sums, first, col, columns, rows);
     __syncwarp();
   }
 
  private:
   template <int kWidth>
   struct Lanes {
-    static constexpr int across = lesser(kCols / kWidth, kThreads);
+    static constexpr int across = min(kCols / kWidth, kThreads);
     static constexpr int down = kThreads / across;
     static constexpr int stride = down * kParts;
     /// The rows whose loads are in flight together.
     static constexpr int batch =
-        lesser(ceil_div(kRows, stride), AnyEpilogue::knowledge == Knowledge::none ? 1 : 4);
+        min(ceil_div(kRows, stride), AnyEpilogue::specialization == Specialization::none ? 1 : 4);
 
-    /// A turn beyond the patch repeats the first, and is dropped.
-    static MATMUX_DEVICE int row(const Patch& patch, int first, int turn) {
-      return first + turn * stride < patch.rows ? first + turn * stride : first;
+    /// A turn beyond the region repeats the first, and is dropped.
+    static MATMUX_DEVICE int row(const Region& region, int first, int turn) {
+      return first + turn * stride < region.rows ? first + turn * stride : first;
     }
   };
 
@@ -156,16 +156,16 @@ class RowWriter {
   };
 
   template <int kWidth, class Sums>
-  MATMUX_DEVICE void write(const Patch& patch, const Sums& sums) const {
+  MATMUX_DEVICE void write(const Region& region, const Sums& sums) const {
     using L = Lanes<kWidth>;
     if (thread_ >= L::across * L::down) return;
 #pragma unroll 1
-    for (int col = thread_ % L::across * kWidth; col < patch.cols; col += L::across * kWidth) {
-      const Columns<kWidth> columns = load_columns<kWidth>(patch.n + col);
+    for (int col = thread_ % L::across * kWidth; col < region.cols; col += L::across * kWidth) {
+      const Columns<kWidth> columns = load_columns<kWidth>(region.n + col);
 #pragma unroll 1
-      for (int first = part_ * L::down + thread_ / L::across; first < patch.rows;
+      for (int first = part_ * L::down + thread_ / L::across; first < region.rows;
            first += L::batch * L::stride)
-        write_batch(patch, sums, first, col, columns, load_rows<kWidth>(patch, first, col));
+        write_batch(region, sums, first, col, columns, load_rows<kWidth>(region, first, col));
     }
   }
 
@@ -182,27 +182,27 @@ class RowWriter {
   }
 
   template <int kWidth>
-  MATMUX_DEVICE Rows<kWidth> load_rows(const Patch& patch, int first, int col) const {
+  MATMUX_DEVICE Rows<kWidth> load_rows(const Region& region, int first, int col) const {
     Rows<kWidth> rows;
 #pragma unroll
     for (int turn = 0; turn < Lanes<kWidth>::batch; ++turn) {
-      const i64 m = patch.m + Lanes<kWidth>::row(patch, first, turn);
+      const i64 m = region.m + Lanes<kWidth>::row(region, first, turn);
       rows.scales[turn] = epilogue_.row_scale(m);
-      rows.residuals[turn] = load_residual<kWidth>(m, patch.n + col);
+      rows.residuals[turn] = load_residual<kWidth>(m, region.n + col);
     }
     return rows;
   }
 
   template <int kWidth, class Sums>
-  MATMUX_DEVICE void write_batch(const Patch& patch, const Sums& sums, int first, int col,
+  MATMUX_DEVICE void write_batch(const Region& region, const Sums& sums, int first, int col,
                                  const Columns<kWidth>& columns, const Rows<kWidth>& rows) const {
     using L = Lanes<kWidth>;
     decltype(sums.template read<kWidth>(0, 0)) gate[L::batch], up[L::batch];
 #pragma unroll
     for (int turn = 0; turn < L::batch; ++turn) {
-      const int row = L::row(patch, first, turn);
+      const int row = L::row(region, first, turn);
       gate[turn] = sums.template read<kWidth>(row, col);
-      up[turn] = epilogue_.is_gated() ? sums.template read<kWidth>(row, col + patch.up) : gate[turn];
+      up[turn] = epilogue_.is_gated() ? sums.template read<kWidth>(row, col + region.up) : gate[turn];
     }
 #pragma unroll
     for (int turn = 0; turn < L::batch; ++turn) {
@@ -214,21 +214,21 @@ class RowWriter {
         y[i] = epilogue_.finish(y[i], rows.residuals[turn][i]);
       }
       const int row = first + turn * L::stride;
-      emit(row < patch.rows, {patch.m + row, patch.n + col}, y, gate[turn]);
+      emit(row < region.rows, {region.m + row, region.n + col}, y, gate[turn]);
     }
   }
 
   template <int kWidth>
   MATMUX_DEVICE Vec<kWidth> load_residual(i64 m, i64 n) const {
-    const Steps steps = epilogue_.steps();
-    if (!steps.has_residual) return {};
-    const void* from = epilogue_.params().residual.at(steps.residual, m, n);
-    if (steps.residual == DType::f32) return *static_cast<const Vec<kWidth>*>(from);
+    const EpilogueOps ops = epilogue_.ops();
+    if (!ops.has_residual) return {};
+    const void* from = epilogue_.params().residual.at(ops.residual, m, n);
+    if (ops.residual == DType::f32) return *static_cast<const Vec<kWidth>*>(from);
     const auto narrow = *static_cast<const Vec<kWidth, u16>*>(from);
     Vec<kWidth> wide;
 #pragma unroll
     for (int i = 0; i < kWidth; ++i)
-      wide[i] = steps.residual == DType::bf16 ? to_float(Bf16{narrow[i]}) : to_float(F16{narrow[i]});
+      wide[i] = ops.residual == DType::bf16 ? to_float(Bf16{narrow[i]}) : to_float(F16{narrow[i]});
     return wide;
   }
 
@@ -242,9 +242,9 @@ class RowWriter {
     if constexpr (Hooks::has_sink) {
       if (is_inside) hooks_.sink(at, y);
     } else {
-      const DType out = epilogue_.steps().out;
+      const DType out = epilogue_.ops().out;
       void* to = epilogue_.params().c.at(out, at.row, at.col);
-      if constexpr (AnyEpilogue::knowledge == Knowledge::all) {  // lambdas are refused these
+      if constexpr (AnyEpilogue::specialization == Specialization::full) {  // lambdas are refused these
         if (out == DType::e4m3fnuz) return store_if(is_inside, to, rounded<E4m3Fnuz>(y));
         if (out == DType::e5m2fnuz) return store_if(is_inside, to, rounded<E5m2Fnuz>(y));
       }
@@ -264,7 +264,7 @@ class RowWriter {
   u32 thread_, part_;
 };
 
-/// A patch of sums in this block's shared memory.
+/// A region of sums in this block's shared memory.
 template <class Sum, int kPitch>
 struct SharedSums {
   const Sum* data;

@@ -1,35 +1,35 @@
 // Threads, tensor memory and shared memory of the Blackwell kernel. Kernel and planner both read them here.
 #pragma once
 
-#include "matmux/device/sm90/geometry.hpp"
+#include "matmux/device/sm90_sm100/geometry.hpp"
 
 namespace matmux::sm100 {
 
-using sm90::kBlockBytes;
-using sm90::kWarpgroup;
+using namespace sm90_sm100;
 
-/// Of tensor memory. A lane holds a row of a block's sums, which one thread of a warpgroup reads.
+/// The lanes of tensor memory (TMEM). A lane holds a row of a block's sums, which one thread of a warpgroup
+/// reads.
 constexpr int kLanes = 128;
-constexpr int kTensorMemoryCols = 512;
+constexpr int kTmemCols = 512;
 constexpr int kWarpLanes = 32;
 constexpr int kMostAccumulators = 4;
 constexpr int kMostStoreWarps = 8;
 
-/// What a block keeps in shared memory beside the ring's barriers.
+/// What a block keeps in shared memory beside the pipeline's barriers.
 struct alignas(16) Signals {
   u64 accumulators[kMostAccumulators][2];  ///< barriers: full, and empty
   u64 residuals[kMostStoreWarps];          ///< barriers
-  u32 tensor_memory;                       ///< the address of the block's columns
+  u32 tmem_address;                        ///< the address of the block's columns
 };
 
 /// A Tiling in tcgen05's terms: "rows" is the side that takes the lanes, "cols" the flexible side. A cluster
 /// is a pair of blocks, which have rows of their own and share their columns.
 ///
-/// Shared memory holds the ring, the store's buffers, its tables and the Signals; and at its end the stages'
-/// scales and the ring's barriers.
+/// Shared memory holds the pipeline, the store's buffers, its tables and the Signals; and at its end the
+/// stages' scales and the pipeline's barriers.
 struct Geometry {
-  sm90::Geometry tile;   ///< what a block multiplies
-  sm90::Geometry loads;  ///< what it loads: of a pair's columns, half
+  StageGeometry tile;   ///< what a block multiplies
+  StageGeometry loads;  ///< what it loads: of a pair's columns, half
   Store store;
   int blocks;  ///< that share an instruction
   int halves;  ///< of b that the columns come from
@@ -43,7 +43,7 @@ struct Geometry {
 
   /// The tensor cores take only powers of two as scales. So each K block gets an accumulator of its own,
   /// which is then scaled and added in registers.
-  [[nodiscard]] MATMUX_FN constexpr bool promotes() const { return tile.loop.block_scaled; }
+  [[nodiscard]] MATMUX_FN constexpr bool promotes() const { return tile.loop.block_scaled(); }
   [[nodiscard]] MATMUX_FN constexpr int accumulators() const { return promotes() ? kMostAccumulators : 2; }
 
   [[nodiscard]] MATMUX_FN constexpr int allocated_cols() const {
@@ -59,41 +59,39 @@ struct Geometry {
     return halves == 1 ? tile.cols : loads.cols / halves;
   }
 
-  /// A piece is the columns that a warpgroup reads, finishes and stores in one turn.
-  [[nodiscard]] MATMUX_FN constexpr int piece_cols() const {
+  /// A subtile is the columns that a warpgroup reads, finishes and stores in one turn.
+  [[nodiscard]] MATMUX_FN constexpr int subtile_cols() const {
     const bool wants_narrow = promotes() || (store == Store::rows && (tile.tiling.swap || halves > 1));
     return wants_narrow || run_cols() % 32 != 0 ? 16 : 32;
   }
-  [[nodiscard]] MATMUX_FN constexpr int pieces() const { return out_cols() / piece_cols(); }
-  [[nodiscard]] MATMUX_FN constexpr int groups() const { return lesser(pieces(), kMostStoreWarps / 4); }
-  [[nodiscard]] MATMUX_FN constexpr int turns() const { return ceil_div(pieces(), groups()); }
+  [[nodiscard]] MATMUX_FN constexpr int subtiles() const { return out_cols() / subtile_cols(); }
+  [[nodiscard]] MATMUX_FN constexpr int groups() const { return min(subtiles(), kMostStoreWarps / 4); }
+  [[nodiscard]] MATMUX_FN constexpr int turns() const { return ceil_div(subtiles(), groups()); }
 
   /// After the warps that store, one loads the operands, one issues the instructions, and others load any
   /// block scales.
   [[nodiscard]] MATMUX_FN constexpr int store_warps() const { return 4 * groups(); }
   [[nodiscard]] MATMUX_FN constexpr int threads() const {
-    return 32 * (store_warps() + 2 + (promotes() ? sm90::kScaleWarps : 0));
+    return 32 * (store_warps() + 2 + (promotes() ? kScaleWarps : 0));
   }
 
-  // Store::rows: a warpgroup lays a piece out as c is. The padding spreads its stores over all banks.
-  [[nodiscard]] MATMUX_FN constexpr int patch_pitch() const {
-    return tile.tiling.swap ? kLanes : halves * piece_cols() + 4;
+  // Store::rows: a warpgroup lays a subtile out as c is. The padding spreads its stores over all banks.
+  [[nodiscard]] MATMUX_FN constexpr int region_pitch() const {
+    return tile.tiling.swap ? kLanes : halves * subtile_cols() + 4;
   }
-  [[nodiscard]] MATMUX_FN constexpr int patch_bytes() const {
-    return (tile.tiling.swap ? piece_cols() : kLanes) * patch_pitch() * 4;
+  [[nodiscard]] MATMUX_FN constexpr int region_bytes() const {
+    return (tile.tiling.swap ? subtile_cols() : kLanes) * region_pitch() * 4;
   }
 
-  // The staged stores: a box is a warp's part of a piece. A residual arrives whole, before the sums.
-  [[nodiscard]] MATMUX_FN constexpr int out_size() const {
-    return store == Store::staged_bytes ? 1 : store == Store::staged_words ? 4 : 2;
-  }
-  [[nodiscard]] MATMUX_FN constexpr int box_bytes() const { return kWarpLanes * piece_cols() * out_size(); }
+  // The staged stores: a box is a warp's part of a subtile. A residual arrives whole, before the sums.
+  [[nodiscard]] MATMUX_FN constexpr int out_size() const { return staged_size(store); }
+  [[nodiscard]] MATMUX_FN constexpr int box_bytes() const { return kWarpLanes * subtile_cols() * out_size(); }
   [[nodiscard]] MATMUX_FN constexpr int buffered_boxes() const {
-    return store == Store::staged_residual ? turns() : lesser(turns(), 4096 / box_bytes());
+    return store == Store::staged_residual ? turns() : min(turns(), 4096 / box_bytes());
   }
 
   [[nodiscard]] MATMUX_FN constexpr int buffer_bytes() const {
-    return store == Store::rows ? groups() * patch_bytes() : store_warps() * buffered_boxes() * box_bytes();
+    return store == Store::rows ? groups() * region_bytes() : store_warps() * buffered_boxes() * box_bytes();
   }
   [[nodiscard]] MATMUX_FN constexpr int table_bytes() const {
     return store == Store::rows ? 0 : tile.cols * 8;
@@ -101,21 +99,21 @@ struct Geometry {
 
   // A block loads `rows` lines for its lanes. An instruction reads all 128 whatever was loaded, so the last
   // stage needs memory behind it.
-  [[nodiscard]] MATMUX_FN constexpr int bytes_behind_ring(int rows) const {
-    return greater(buffer_bytes() + table_bytes() + int{sizeof(Signals)},
-                   (kLanes - rows - loads.cols) * kBlockBytes);
+  [[nodiscard]] MATMUX_FN constexpr int bytes_behind_pipeline(int rows) const {
+    return max(buffer_bytes() + table_bytes() + int{sizeof(Signals)},
+               (kLanes - rows - loads.cols) * kBlockBytes);
   }
   [[nodiscard]] MATMUX_FN constexpr int stage_bytes(int rows) const {
     return loads.stage_bytes(rows) + tile.stage_scale_bytes();
   }
   [[nodiscard]] MATMUX_FN constexpr int stages(int rows) const {
-    return lesser((tile.data_budget() - bytes_behind_ring(rows)) / stage_bytes(rows), sm90::kMaxStages);
+    return min((tile.data_budget() - bytes_behind_pipeline(rows)) / stage_bytes(rows), kMaxStages);
   }
 
   /// Never so few that more blocks fit on an SM than its tensor memory was meant for.
   [[nodiscard]] MATMUX_FN constexpr int data_bytes(int rows) const {
-    return greater(stages(rows) * stage_bytes(rows) + bytes_behind_ring(rows),
-                   sm90::kSharedPerSm / (tile.tiling.blocks_per_sm + 1));
+    return max(stages(rows) * stage_bytes(rows) + bytes_behind_pipeline(rows),
+               kSharedPerSm / (tile.tiling.blocks_per_sm + 1));
   }
 };
 

@@ -1,4 +1,4 @@
-// The main loop: one thread that hands the ring's stages to the tensor cores.
+// The main loop: one thread that hands the pipeline's stages to the tensor cores.
 #pragma once
 
 #include "matmux/device/sm100/block.cuh"
@@ -10,23 +10,23 @@ namespace matmux::sm100 {
 template <Geometry G>
 class Issuer {
  public:
-  MATMUX_DEVICE explicit Issuer(const Block<G>& block) : ring_(block.operands()), accumulators_(block) {}
+  MATMUX_DEVICE explicit Issuer(const Block<G>& block) : pipeline_(block.operands()), accumulators_(block) {}
 
   /// One tile.
   MATMUX_DEVICE void multiply(int steps) {
     if (Block<G>::rank() != 0) return relay(steps);
     if constexpr (!kPromotes) accumulators_.wait_until_empty();
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, ring_.advance()) {
-      ring_.wait_until_full();
-      fence_after_wait();
+    for (int step = 0; step < steps; ++step, pipeline_.advance()) {
+      pipeline_.wait_until_full();
+      tcgen05_fence_after_sync();
 #pragma unroll
       for (int block = 0; block < G.tile.k_blocks; ++block) {
         if constexpr (kPromotes) accumulators_.wait_until_empty();
         issue(block, !kPromotes && (step > 0 || block > 0));
         if constexpr (kPromotes) hand_over();
       }
-      arrive_after_mma<G.blocks>(ring_.empty());
+      tcgen05_commit<G.blocks>(pipeline_.empty());
     }
     if constexpr (!kPromotes) hand_over();
   }
@@ -34,7 +34,8 @@ class Issuer {
   /// The tensor cores and the peer signal this block's barriers, so it must outlive their last use of them.
   MATMUX_DEVICE void finish() {
 #pragma unroll 1
-    for (int stage = 0; stage < ring_.stages(); ++stage, ring_.advance()) ring_.wait_until_empty();
+    for (int stage = 0; stage < pipeline_.stages(); ++stage, pipeline_.advance())
+      pipeline_.wait_until_empty();
     if (G.blocks > 1 && Block<G>::rank() == 0) {
       for (int i = 0; i < Accumulators<G>::kCount; ++i, accumulators_.advance())
         accumulators_.wait_until_empty();
@@ -49,15 +50,15 @@ class Issuer {
 
   MATMUX_DEVICE void relay(int steps) {
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, ring_.advance()) {
-      ring_.wait_until_full();
-      Block<G>::tell_issuer(ring_.full());
+    for (int step = 0; step < steps; ++step, pipeline_.advance()) {
+      pipeline_.wait_until_full();
+      Block<G>::tell_issuer(pipeline_.full());
     }
   }
 
   MATMUX_DEVICE void issue(int block, bool adds) const {
-    const u64 rows = operand_descriptor(kRows.layout, ring_.rows(block));
-    const u64 cols = operand_descriptor(kCols.layout, ring_.cols(block));
+    const u64 rows = operand_descriptor(kRows.layout, pipeline_.rows(block));
+    const u64 cols = operand_descriptor(kCols.layout, pipeline_.cols(block));
 #pragma unroll
     for (int part = 0; part < kBlockBytes / kMmaBytes; ++part) {
       mma<G.blocks, size_of(kRows.type)>(accumulators_.address(), rows + part * descriptor_step(kRows.layout),
@@ -71,7 +72,7 @@ class Issuer {
     accumulators_.advance();
   }
 
-  typename Block<G>::Operands ring_;
+  typename Block<G>::Operands pipeline_;
   Accumulators<G> accumulators_;
 };
 

@@ -1,16 +1,16 @@
-// The fifth-generation tensor cores and their memory. `kBlocks` is 2 for a pair of blocks, and is the same
-// throughout a kernel. PTX ISA, "TensorCore 5th Generation Family Instructions".
+// The fifth-generation tensor cores and their tensor memory (TMEM). `kBlocks` is 2 for a pair of blocks, and
+// is the same throughout a kernel. PTX ISA, "TensorCore 5th Generation Family Instructions".
 #pragma once
 
-#include "matmux/device/sm90/sync.cuh"
+#include "matmux/device/sm90_sm100/sync.cuh"
 
 namespace matmux::sm100 {
 
-using sm90::Mbarrier;
+using sm90_sm100::Mbarrier;
 
 /// Called by one whole warp, of each block of a pair. Leaves the address in shared memory, at `result`.
 template <int kBlocks, int kCols>
-MATMUX_DEVICE void allocate_tensor_memory(u32 result) {
+MATMUX_DEVICE void tcgen05_alloc(u32 result) {
   asm volatile("tcgen05.alloc.cta_group::%1.sync.aligned.shared::cta.b32 [%0], %2;" ::"r"(result),
                "n"(kBlocks), "r"(kCols)
                : "memory");
@@ -19,15 +19,19 @@ MATMUX_DEVICE void allocate_tensor_memory(u32 result) {
 
 /// Likewise, once no block of the pair uses it any more.
 template <int kBlocks, int kCols>
-MATMUX_DEVICE void free_tensor_memory(u32 address) {
+MATMUX_DEVICE void tcgen05_dealloc(u32 address) {
   asm volatile("tcgen05.dealloc.cta_group::%1.sync.aligned.b32 %0, %2;" ::"r"(address), "n"(kBlocks),
                "r"(kCols)
                : "memory");
 }
 
 // A barrier orders the instructions of this file only between these two.
-MATMUX_DEVICE void fence_before_signal() { asm volatile("tcgen05.fence::before_thread_sync;" ::: "memory"); }
-MATMUX_DEVICE void fence_after_wait() { asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory"); }
+MATMUX_DEVICE void tcgen05_fence_before_sync() {
+  asm volatile("tcgen05.fence::before_thread_sync;" ::: "memory");
+}
+MATMUX_DEVICE void tcgen05_fence_after_sync() {
+  asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory");
+}
 
 /// Starts sums (+)= rows * cols^T, on elements of `kSize` bytes. One thread issues it, for a pair in its
 /// first block.
@@ -47,7 +51,7 @@ MATMUX_DEVICE void mma(u32 sums, u64 rows, u64 cols, u32 instruction, bool adds)
 
 /// Arrives on the barrier, in each block of a pair, when all of this thread's mma() so far have completed.
 template <int kBlocks>
-MATMUX_DEVICE void arrive_after_mma(Mbarrier barrier) {
+MATMUX_DEVICE void tcgen05_commit(Mbarrier barrier) {
   if constexpr (kBlocks == 1) {
     asm volatile(
         "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];" ::"r"(barrier.address)
@@ -63,7 +67,7 @@ MATMUX_DEVICE void arrive_after_mma(Mbarrier barrier) {
 
 /// A whole warp starts to load 16 columns of 32 lanes, a lane for each thread. An address is lane << 16 |
 /// column, and warp w may name only lane 32 * (w % 4).
-MATMUX_DEVICE void load_16_cols(float* to, u32 address) {
+MATMUX_DEVICE void tcgen05_ld_16(float* to, u32 address) {
   asm volatile(
       "tcgen05.ld.sync.aligned.32x32b.x16.b32"
       " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, [%16];"
@@ -74,6 +78,6 @@ MATMUX_DEVICE void load_16_cols(float* to, u32 address) {
       : "memory");
 }
 
-MATMUX_DEVICE void wait_for_loads() { asm volatile("tcgen05.wait::ld.sync.aligned;" ::: "memory"); }
+MATMUX_DEVICE void tcgen05_wait_ld() { asm volatile("tcgen05.wait::ld.sync.aligned;" ::: "memory"); }
 
 }  // namespace matmux::sm100

@@ -9,8 +9,11 @@
 
 namespace matmux::sm80 {
 
-template <Tiling T, Mainloop L, class Known>
+template <KernelSpec S>
 class General {
+  static constexpr Tiling T = S.tiling;
+  static constexpr Mainloop L = S.loop;
+
  public:
   using Params = GeneralParams;
   static constexpr int threads = kThreads;
@@ -18,19 +21,20 @@ class General {
 
   template <class Hooks>
   static MATMUX_DEVICE void run(const Params& p, const Hooks& hooks) {
-    wait_for_previous_kernel();
-    const Epilogue<Known> epilogue(p.epilogue);
-    const RowWriter<T.m, kWidth, threads, 1, Epilogue<Known>, Hooks> writer(epilogue, hooks, threadIdx.x);
+    griddepcontrol_wait();
+    const EpilogueOf<S> epilogue(p.epilogue);
+    const RowWriter<T.m, kWidth, threads, 1, EpilogueOf<S>, Hooks> writer(epilogue, hooks, threadIdx.x);
     const i64 tiles_m = ceil_div(i64{p.epilogue.m}, T.m);
     const i64 tiles = tiles_m * ceil_div(i64{p.epilogue.n}, kWidth);
 #pragma unroll 1
     for (i64 work = blockIdx.x; work < tiles * p.planes.count; work += gridDim.x) {
       const i64 plane = work / tiles;
-      Patch patch(p.epilogue, work % tiles_m * T.m, work % tiles / tiles_m * kWidth, T.m, kWidth, kWidth);
-      prefetch_inputs(epilogue, patch, threadIdx.x, threads);
-      multiply(p, patch, plane * p.planes.depth, lesser(p.k, (plane + 1) * p.planes.depth));
-      patch.m += plane * p.epilogue.m;  // planes lie one below another
-      writer.write(patch, SharedSums<Sum, kSumPitch>{reinterpret_cast<const Sum*>(shared_memory())});
+      Region region = Region::clipped(p.epilogue, work % tiles_m * T.m, work % tiles / tiles_m * kWidth, T.m,
+                                      kWidth, kWidth);
+      prefetch_inputs(epilogue, region, threadIdx.x, threads);
+      multiply(p, region, plane * p.planes.depth, min(p.k, (plane + 1) * p.planes.depth));
+      region.m += plane * p.epilogue.m;  // planes lie one below another
+      writer.write(region, SharedSums<Sum, kSumPitch>{reinterpret_cast<const Sum*>(shared_memory())});
       __syncthreads();
     }
   }
@@ -62,11 +66,11 @@ class General {
     return warp_col() + j * 8 + Warp::place() % 4 * 2 + value % 2;
   }
 
-  /// Leaves the patch's sums over [begin, end) of K in shared memory.
-  static MATMUX_DEVICE void multiply(const Params& p, const Patch& patch, i64 begin, i64 end) {
-    Panel<L.a, T.m, G> a(p.a, patch.m, T.m / 2, patch.rows, patch.rows - T.m / 2);
-    Panel<L.b, T.n, G> b(p.b, patch.n, L.gated ? p.epilogue.n : T.n / 2, patch.cols,
-                         L.gated ? patch.cols : patch.cols - T.n / 2);
+  /// Leaves the region's sums over [begin, end) of K in shared memory.
+  static MATMUX_DEVICE void multiply(const Params& p, const Region& region, i64 begin, i64 end) {
+    Panel<L.a, T.m, G> a(p.a, region.m, T.m / 2, region.rows, region.rows - T.m / 2);
+    Panel<L.b, T.n, G> b(p.b, region.n, L.gated ? p.epilogue.n : T.n / 2, region.cols,
+                         L.gated ? region.cols : region.cols - T.n / 2);
     Sum sums[kDown][kAcross][4] = {};
 
     // A round fetches one step while it multiplies the one before.
@@ -77,7 +81,7 @@ class General {
         a.fetch(k, end);
         b.fetch(k, end);
       }
-      if (k > begin) add_step(sums, p, patch, shared_memory() + (stage ^ 1) * kStageBytes, k - kDepth);
+      if (k > begin) add_step(sums, p, region, shared_memory() + (stage ^ 1) * kStageBytes, k - kDepth);
       if (k < end) {
         a.publish(shared_memory() + stage * kStageBytes);
         b.publish(shared_memory() + stage * kStageBytes + T.m * kPitch);
@@ -95,11 +99,11 @@ class General {
     __syncthreads();
   }
 
-  static MATMUX_DEVICE void add_step(Sum (&sums)[kDown][kAcross][4], const Params& p, const Patch& patch,
+  static MATMUX_DEVICE void add_step(Sum (&sums)[kDown][kAcross][4], const Params& p, const Region& region,
                                      const u8* stage, i64 k) {
     const u8* a = stage + warp_row() * kPitch;
     const u8* b = stage + (T.m + warp_col()) * kPitch;
-    if constexpr (!L.block_scaled) {
+    if constexpr (!L.block_scaled()) {
       Warp::add(sums, a, b);
     } else {
       const auto scale = [&](const Strided<const void>& scales, i64 line) {
@@ -108,11 +112,11 @@ class General {
       float row_scales[2 * kDown], col_scales[2 * kAcross];
 #pragma unroll
       for (int i = 0; i < 2 * kDown; ++i)
-        row_scales[i] = scale(p.scales.a, patch.m + lesser(row_of(i / 2, i % 2 * 2), patch.rows - 1));
+        row_scales[i] = scale(p.scales.a, region.m + min(row_of(i / 2, i % 2 * 2), region.rows - 1));
 #pragma unroll
       for (int j = 0; j < 2 * kAcross; ++j) {
         const int col = col_of(j / 2, j % 2);
-        const i64 n = patch.n + lesser(col % kWidth, patch.cols - 1) + col / kWidth * i64{p.epilogue.n};
+        const i64 n = region.n + min(col % kWidth, region.cols - 1) + col / kWidth * i64{p.epilogue.n};
         col_scales[j] = scale(p.scales.b, n / kScaleBlock);
       }
       typename Warp::Sums partials = {};

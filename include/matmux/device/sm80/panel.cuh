@@ -15,10 +15,11 @@ class Panel {
   static constexpr int kDepth = G.depth(kOperand.type);
   static constexpr int kPitch = G.pitch();
   // A thread moves runs of neighbours along K: 16 bytes of shared memory where it may, else one element.
-  static constexpr int kRun = kOperand.layout == Layout::aligned ? 16 / sizeof(Shared) : 1;
+  static constexpr int kRun = kOperand.layout == Layout::k_major ? 16 / sizeof(Shared) : 1;
   static constexpr int kRunsPerLine = kDepth / kRun;
   static constexpr int kRuns = ceil_div(kLines * kRunsPerLine, kThreads);
-  static constexpr bool kAlongK = kOperand.layout == Layout::aligned || kOperand.layout == Layout::contiguous;
+  static constexpr bool kAlongK =
+      kOperand.layout == Layout::k_major || kOperand.layout == Layout::k_major_unaligned;
 
  public:
   /// The first half of the lines starts at `first_line`, and the second half `second_half` lines after it.
@@ -29,14 +30,14 @@ class Panel {
 #pragma unroll
     for (int i = 0; i < kPointers; ++i) {
       const int line = place(i).line;
-      const i64 offset = line < kLines / 2 ? lesser<i64>(line, first_extent - 1)
-                                           : second_half + lesser<i64>(line - kLines / 2, second_extent - 1);
+      const i64 offset = line < kLines / 2 ? min<i64>(line, first_extent - 1)
+                                           : second_half + min<i64>(line - kLines / 2, second_extent - 1);
       lines_[i] = source.at<const In>(first_line + offset, 0);
     }
   }
 
   MATMUX_DEVICE void fetch(i64 first_k, i64 end_k) {
-    const int depth = int(lesser<i64>(kDepth, end_k - first_k));
+    const int depth = int(min<i64>(kDepth, end_k - first_k));
     const i64 step = kAlongK ? 1 : source_.col_stride;
     if (depth == kDepth) {
 #pragma unroll
@@ -62,7 +63,7 @@ class Panel {
     for (int i = 0; i < kRuns; ++i) {
       if (kLines * kRunsPerLine < kThreads && place(i).line >= kLines) break;
       u8* to = shared + place(i).line * kPitch + place(i).k * sizeof(Shared);
-      if constexpr (kSame<In, Shared>) {
+      if constexpr (is_same_v<In, Shared>) {
         *reinterpret_cast<Run*>(to) = held_[i];
       } else if constexpr (kRun == 1) {
         *reinterpret_cast<u16*>(to) = u16(widen_pair<In>(held_[i]));
@@ -76,9 +77,10 @@ class Panel {
 
  private:
   static constexpr int kRunBytes = kRun * sizeof(In);
-  using Run =
-      Choose<kRunBytes == 16, uint4,
-             Choose<kRunBytes == 8, uint2, Choose<kRunBytes == 4, u32, Choose<kRunBytes == 2, u16, u8>>>>;
+  using Run = conditional_t<
+      kRunBytes == 16, uint4,
+      conditional_t<kRunBytes == 8, uint2,
+                    conditional_t<kRunBytes == 4, u32, conditional_t<kRunBytes == 2, u16, u8>>>>;
   static constexpr int kPointers = kAlongK ? kRuns : 1;
 
   struct Place {

@@ -16,7 +16,7 @@ struct GeneralGeometry {
   [[nodiscard]] MATMUX_FN constexpr int stage_bytes() const { return (tiling.m + tiling.n) * pitch(); }
   [[nodiscard]] MATMUX_FN constexpr int sum_pitch() const { return tiling.n + 8; }
   [[nodiscard]] MATMUX_FN constexpr int shared_bytes() const {
-    return greater(2 * stage_bytes(), tiling.m * sum_pitch() * 4);
+    return max(2 * stage_bytes(), tiling.m * sum_pitch() * 4);
   }
 
   /// FP8 is widened to FP16, which every card multiplies, and sums at full precision.

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "matmux/device/common/hooks.hpp"
-#include "matmux/device/common/recipe.hpp"
+#include "matmux/device/common/kernel_spec.hpp"
 
 namespace matmux::sm80 {
 
@@ -21,7 +21,7 @@ MATMUX_DEVICE void mma(Sum (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 #undef MATMUX_MMA
 }
 
-MATMUX_DEVICE void load_matrices(u32 (&to)[4], const u8* row) {
+MATMUX_DEVICE void ldmatrix(u32 (&to)[4], const u8* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                : "r"(u32(__cvta_generic_to_shared(row)))
@@ -32,7 +32,7 @@ MATMUX_DEVICE void load_matrices(u32 (&to)[4], const u8* row) {
 /// lane % 4 * 2 and the next.
 template <DType kType, bool kOnTensorCores, int kDown, int kAcross, int kBytes, int kPitch>
 struct WarpProduct {
-  using Sum = Choose<kType == DType::i8, int, float>;
+  using Sum = conditional_t<kType == DType::i8, int, float>;
   using Sums = Sum[kDown][kAcross][4];
 
   /// The lane whose place a thread takes. Shared memory serves a 16-byte load in half the time where either
@@ -52,7 +52,7 @@ struct WarpProduct {
   }
 
   static MATMUX_DEVICE void load(u32 (&fragment)[4], const u8* row) {
-    load_matrices(fragment, row);
+    ldmatrix(fragment, row);
     if constexpr (kType == DType::f32) {
       // mma would cut the low bits off, which biases a sum.
       for (u32& value : fragment) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(value) : "f"(__uint_as_float(value)));

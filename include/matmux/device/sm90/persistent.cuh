@@ -1,135 +1,149 @@
-// The large-M kernel. One block stays on each SM and walks the tiles, its producer running ahead into the
-// next tile while the consumers store the last. Blocks of a cluster take neighbouring tiles, and multicast
-// the operand that those share.
+// Hopper's kernel for large M: a persistent, warp-specialized GEMM.
+//
+//   global memory --TMA--> stages in shared memory --wgmma--> accumulators --epilogue--> shared --TMA--> c
+//                 producer                          consumer warpgroups
+//
+// One block stays on each SM and takes tile after tile from the scheduler. Its producer runs ahead, into the
+// next tile, while the consumers still store the last one. The blocks of a cluster take neighbouring tiles,
+// and multicast the operand that those share. The consumers either cooperate on each tile, or play ping-pong.
 #pragma once
 
 #include "matmux/device/sm90/row_store.cuh"
 #include "matmux/device/sm90/staged_store.cuh"
+#include "matmux/device/sm90_sm100/scale_loader.cuh"
 
 namespace matmux::sm90 {
 
-template <Tiling T, Mainloop L, Store kStore, class Known>
+template <KernelSpec S>
 class Persistent {
-  static constexpr PersistentGeometry kLayout{T, L, kStore};
+  static constexpr PersistentGeometry kLayout{S.tiling, S.loop, S.store};
   static constexpr Geometry G = kLayout;
-  using Place = Cluster<G>;
+  using Roles = WarpRoles<G>;
+  using Stages = Pipeline<G.stage()>;
+  using Scheduler = TileScheduler<G.stage(), SchedulerPolicy{.persistent = true}>;
 
   template <class Hooks>
-  using Output = Choose<kStore == Store::rows, RowStore<kLayout, Epilogue<Known>, Hooks>,
-                        StagedStore<kLayout, Epilogue<Known>, Hooks>>;
+  using Output = conditional_t<S.store == Store::rows, RowStore<kLayout, EpilogueOf<S>, Hooks>,
+                               StagedStore<kLayout, EpilogueOf<S>, Hooks>>;
 
  public:
-  using Params = sm90::Params;
+  using Params = sm90_sm100::Params;
   static constexpr int threads = G.threads();
   static constexpr int blocks_per_sm = 1;
 
   template <class Hooks>
   static MATMUX_DEVICE void run(const Params& p, const Hooks& hooks) {
     constexpr int barrier_offset = kLayout.data_bytes();
-    const Ring<G> ring(G.rows, kLayout.stages, barrier_offset);
-    Producer<G>::prefetch_descriptors(p);
-    Output<Hooks>::set_up();
-    ring.set_up();
-    specialise<G>(
+    const Stages pipeline(G.rows, kLayout.stages, barrier_offset);
+    if (Roles::is_first_producer_thread()) Producer<G.stage()>::prefetch_tensormaps(p);
+    Output<Hooks>::init();
+    Roles::init(pipeline);
+    Roles::specialize(
         [&](u32 warp) {
-          if (warp == 0 && elect_one()) load_operands(p, ring);
-          if (L.block_scaled && warp > 0) load_scales(p, ring, warp - 1);
+          if (warp == 0 && elect_one()) load_operands(p, pipeline);
+          if (kBlockScaled && warp > 0) load_scales(p, pipeline, warp - 1);
         },
-        [&](u32 index) { consume(p, hooks, ring, index); });
+        [&](u32 warpgroup) { consume(p, hooks, pipeline, warpgroup); });
   }
 
  private:
+  static constexpr bool kBlockScaled = S.loop.block_scaled();
   static constexpr int kFetchLeadSteps = 12;
   static constexpr int kMostStepsBetweenSends = 8;
 
-  /// A cluster at an edge may hold tiles wholly outside c. Their blocks still load for their peers.
-  static MATMUX_DEVICE Work work_at(const Params& p, u32 position) {
-    const TileIndex tile = p.order[position];
-    return {.m = int(tile.m * T.cluster_m + Place::m()) * T.m,
-            .n = int(tile.n * T.cluster_n + Place::n()) * (T.n / G.halves),
-            .begin = 0,
-            .end = p.k_steps};
-  }
+  // The producer warps.
 
-  static MATMUX_DEVICE void load_operands(const Params& p, const Ring<G>& ring) {
-    Producer<G> producer(p, ring);
-    Work work = work_at(p, Place::index());
-    producer.start(work);
-    for (u32 next = Place::index() + Place::count();; next += Place::count()) {
-      const bool is_last = next >= p.order.size();
-      producer.load(work, is_last);
-      if (is_last) break;
-      work = work_at(p, next);
+  static MATMUX_DEVICE void load_operands(const Params& p, const Stages& pipeline) {
+    Producer<G.stage()> producer(p, pipeline);
+    Scheduler scheduler(p);
+    Tile tile = scheduler.tile();
+    producer.start(tile);
+    for (;; tile = scheduler.tile()) {
+      scheduler.advance();
+      producer.load(tile, !scheduler.has_tile());
+      if (!scheduler.has_tile()) break;
     }
     producer.finish();
   }
 
-  static MATMUX_DEVICE void load_scales(const Params& p, const Ring<G>& ring, int index) {
-    ScaleLoader<G> loader(p, ring, index);
-    for (u32 position = Place::index(); position < p.order.size(); position += Place::count())
-      loader.load(work_at(p, position));
+  static MATMUX_DEVICE void load_scales(const Params& p, const Stages& pipeline, int index) {
+    ScaleLoader<G.stage()> loader(p, pipeline, index);
+    Scheduler(p).for_each_tile([&](const Tile& tile, bool) { loader.load(tile); });
   }
 
+  // The consumer warpgroups.
+
   template <class Hooks>
-  static MATMUX_DEVICE void consume(const Params& p, const Hooks& hooks, const Ring<G>& ring, u32 index) {
-    ring.pass_gate(p.overlap);
-    const Epilogue<Known> epilogue(p.epilogue);
-    Output<Hooks> output(p, epilogue, hooks, index);
-    if constexpr (T.turns) {
-      take_turns(p, ring, output, index);
+  static MATMUX_DEVICE void consume(const Params& p, const Hooks& hooks, const Stages& pipeline,
+                                    u32 warpgroup) {
+    pipeline.wait_for_previous_kernel(p.pdl);
+    const EpilogueOf<S> epilogue(p.epilogue);
+    Output<Hooks> output(p, epilogue, hooks, warpgroup);
+    if constexpr (S.tiling.turns) {
+      ping_pong(p, pipeline, output, warpgroup);
     } else {
-      share_tiles(p, ring, output, index);
+      cooperate(p, pipeline, output, warpgroup);
     }
     output.finish();
   }
 
+  /// Each warpgroup takes some rows of every tile. During a tile's main loop, the store sends the previous
+  /// tile's subtiles one at a time, and late in the loop it fetches the inputs of this tile's epilogue. A
+  /// test for the right K step would slow every step, so the loop is cut into runs, with those requests in
+  /// between.
   template <class AnyOutput>
-  static MATMUX_DEVICE void share_tiles(const Params& p, const Ring<G>& ring, AnyOutput& output, u32 index) {
-    Consumer<G> consumer(ring, index);
-    // The store's own requests go out between runs, since a test for the right step would slow every step.
-    constexpr int early_runs = greater(AnyOutput::kSends, 1);
-    const int last_run = output.fetches() ? lesser(p.k_steps / 2, int{kFetchLeadSteps}) : 0;
-    const int short_run = lesser((p.k_steps - last_run) / (early_runs + 1), int{kMostStepsBetweenSends});
-    const int long_run = p.k_steps - last_run - (early_runs - 1) * short_run;
+  static MATMUX_DEVICE void cooperate(const Params& p, const Stages& pipeline, AnyOutput& output,
+                                      u32 warpgroup) {
+    Consumer<G> consumer(pipeline, warpgroup);
+    Scheduler(p).for_each_tile([&](const Tile& tile, bool) {
+      constexpr int early_runs = max(AnyOutput::kSends, 1);
+      const int last_run = output.fetches() ? min(tile.steps() / 2, int{kFetchLeadSteps}) : 0;
+      const int short_run = min((tile.steps() - last_run) / (early_runs + 1), int{kMostStepsBetweenSends});
+      const int long_run = tile.steps() - last_run - (early_runs - 1) * short_run;
 
-    for (u32 position = Place::index(); position < p.order.size(); position += Place::count()) {
-      const Work work = work_at(p, position);
       const int first_row = consumer.first_row();
-      const Index corner{work.m + (T.swap ? 0 : first_row), work.n + (T.swap ? first_row : 0)};
+      const Tile part = S.tiling.swap ? tile.from(0, first_row) : tile.from(first_row, 0);
       typename Consumer<G>::Sums sums;
-      output.begin(corner);
+      output.begin(part);
       consumer.start(sums);
 #pragma unroll 1
       for (int run = 0; run < early_runs + (output.fetches() ? 1 : 0); ++run) {
         if (run < AnyOutput::kSends) output.send(run);
-        if (run == early_runs) output.fetch(corner);
+        if (run == early_runs) output.fetch(part);
         consumer.multiply(sums, run == early_runs ? last_run : run == early_runs - 1 ? long_run : short_run);
       }
-      output.write(sums, corner);
-    }
+      output.write(sums, part);
+    });
   }
 
+  /// The two warpgroups take alternate tiles. Named barriers pass the tensor cores from one to the other, so
+  /// that each runs its epilogue while the other multiplies.
   template <class AnyOutput>
-  static MATMUX_DEVICE void take_turns(const Params& p, Ring<G> ring, AnyOutput& output, u32 index) {
-    constexpr u32 first_barrier = 1 + kMaxConsumers;  // after the stores'
-    ring.skip(index * p.k_steps);
-    for (u32 position = Place::index() + index * Place::count(); position < p.order.size();
-         position += 2 * Place::count(), ring.skip(2 * p.k_steps)) {
-      const Work work = work_at(p, position);
-      const Index corner{work.m, work.n};
-      output.begin(corner);
-      if (output.fetches()) output.fetch(corner);
-      Consumer<G> consumer(ring, 0);
+  static MATMUX_DEVICE void ping_pong(const Params& p, Stages pipeline, AnyOutput& output, u32 warpgroup) {
+    constexpr u32 first_barrier = 1 + kMaxConsumers;  // The lower ones are the store's.
+    pipeline.skip(warpgroup * p.work.k_steps);
+    for (Scheduler scheduler(p, warpgroup); scheduler.has_tile();
+         scheduler.advance(2), pipeline.skip(2 * p.work.k_steps)) {
+      const Tile tile = scheduler.tile();
+      output.begin(tile);
+      if (output.fetches()) output.fetch(tile);
+      Consumer<G> consumer(pipeline, 0);
       typename Consumer<G>::Sums sums;
       consumer.start(sums);
-      if (position >= Place::count()) named_barrier(first_barrier + index, 2 * kWarpgroup);
-      consumer.multiply_alone(sums, p.k_steps, [&] {
-        if (position + Place::count() < p.order.size())
-          arrive_at_named_barrier(first_barrier + 1 - index, 2 * kWarpgroup);
+      if (!scheduler.is_first()) bar_sync(first_barrier + warpgroup, 2 * kWarpgroup);
+      consumer.multiply_alone(sums, tile.steps(), [&] {
+        if (!scheduler.is_last()) bar_arrive(first_barrier + 1 - warpgroup, 2 * kWarpgroup);
       });
-      output.write(sums, corner);
+      output.write(sums, tile);
     }
   }
 };
 
 }  // namespace matmux::sm90
+
+template <>
+struct matmux::FusedFamily<matmux::Family::sm90_persistent> {
+  template <KernelSpec S>
+  using Kernel = sm90::Persistent<S>;
+  static constexpr int architecture = 90;
+};

@@ -1,4 +1,4 @@
-// The persistent kernel's Store::rows.
+// The persistent kernel's general way of writing a tile (Store::rows), for any type, layout and hook.
 #pragma once
 
 #include "matmux/device/simt/rows.cuh"
@@ -6,7 +6,7 @@
 
 namespace matmux::sm90 {
 
-/// Each warp turns its fragments into rows of c in a patch of shared memory, and writes those.
+/// Each warp turns its fragments into rows of c in a region of shared memory, and writes those.
 template <PersistentGeometry G, class AnyEpilogue, class Hooks>
 class RowStore {
   using Sum = typename Consumer<Geometry{G}>::Sum;
@@ -14,45 +14,43 @@ class RowStore {
  public:
   static constexpr int kSends = 0;
 
-  MATMUX_DEVICE RowStore(const Params& params, const AnyEpilogue& epilogue, const Hooks& hooks,
+  MATMUX_DEVICE RowStore(const Params& /*params*/, const AnyEpilogue& epilogue, const Hooks& hooks,
                          u32 /*consumer*/)
-      : p_(params), epilogue_(epilogue), hooks_(hooks) {}
+      : epilogue_(epilogue), hooks_(hooks) {}
 
-  static MATMUX_DEVICE void set_up() {}
+  static MATMUX_DEVICE void init() {}
 
-  MATMUX_DEVICE void begin(Index /*corner*/) const {}
+  MATMUX_DEVICE void begin(const Tile& /*part*/) const {}
 
   MATMUX_DEVICE bool fetches() const {
-    const Steps steps = epilogue_.steps();
-    return steps.has_residual || steps.token_scale || steps.channel_scale || steps.has_bias;
+    const EpilogueOps ops = epilogue_.ops();
+    return ops.has_residual || ops.token_scale || ops.channel_scale || ops.has_bias;
   }
 
-  /// `corner` is that of the consumer's part of the tile.
-  MATMUX_DEVICE void fetch(Index corner) const {
-    const simt::Patch part(p_.epilogue, corner.row, corner.col, kSwap ? G.cols : kHeight,
-                           kSwap ? kHeight : kOutCols);
-    simt::prefetch_inputs(epilogue_, part, threadIdx.x % kWarpgroup, kWarpgroup);
+  /// `part` starts at the consumer's own corner of the tile.
+  MATMUX_DEVICE void fetch(const Tile& part) const {
+    const simt::Region region = part.region(kSwap ? G.cols : kHeight, kSwap ? kHeight : kOutCols);
+    simt::prefetch_inputs(epilogue_, region, threadIdx.x % kWarpgroup, kWarpgroup);
     __syncwarp();
   }
 
-  MATMUX_DEVICE void write(const Sum (&sums)[G.slabs][G.cols / 2], Index corner) const {
-    const simt::RowWriter<kPatchRows, kPatchCols, 32, 1, AnyEpilogue, Hooks> writer(epilogue_, hooks_,
-                                                                                    lane());
-    Sum* shared = reinterpret_cast<Sum*>(shared_memory() + kRingBytes + threadIdx.x / 32 * kPatchBytes);
+  MATMUX_DEVICE void write(const Sum (&sums)[G.mma_tiles][G.cols / 2], const Tile& part) const {
+    const simt::RowWriter<kRegionRows, kRegionCols, 32, 1, AnyEpilogue, Hooks> writer(epilogue_, hooks_,
+                                                                                      lane());
+    Sum* shared = reinterpret_cast<Sum*>(shared_memory() + kPipelineBytes + threadIdx.x / 32 * kRegionBytes);
 #pragma unroll 1
-    for (int round = 0; round < 2 * G.slabs; ++round) {
+    for (int round = 0; round < 2 * G.mma_tiles; ++round) {
 #pragma unroll
-      for (int known = 0; known < 2 * G.slabs; ++known) {
+      for (int known = 0; known < 2 * G.mma_tiles; ++known) {
         if (round == known) lay_out(sums[known / 2], known % 2, shared);
       }
       __syncwarp();
-      const int down = round / 2 * kSlabRows + threadIdx.x / 32 % 4 * 16;
-      const int skipped = round % 2 * kPatchRows;
-      const simt::Patch patch = kSwap ? simt::Patch(p_.epilogue, corner.row + skipped, corner.col + down,
-                                                    lesser(int{kPatchRows}, G.cols - skipped), kPatchCols)
-                                      : simt::Patch(p_.epilogue, corner.row + down + skipped, corner.col,
-                                                    kPatchRows, kPatchCols, kPatchCols);
-      writer.write(patch, simt::SharedSums<Sum, kPitch>{shared});
+      const int down = round / 2 * kMmaRows + threadIdx.x / 32 % 4 * 16;
+      const int skipped = round % 2 * kRegionRows;
+      const simt::Region region =
+          kSwap ? part.from(skipped, down).region(min(int{kRegionRows}, G.cols - skipped), kRegionCols)
+                : part.from(down + skipped, 0).region(kRegionRows, kRegionCols, kRegionCols);
+      writer.write(region, simt::SharedSums<Sum, kPitch>{shared});
     }
   }
 
@@ -61,30 +59,29 @@ class RowStore {
 
  private:
   static constexpr bool kSwap = G.tiling.swap;
-  static constexpr int kHeight = G.slabs * kSlabRows;
+  static constexpr int kHeight = G.mma_tiles * kMmaRows;
   static constexpr int kOutCols = G.out_cols();
-  static constexpr int kRingBytes = G.ring_bytes();
-  static constexpr int kPatchRows = G.patch_rows();
-  static constexpr int kPatchCols = kSwap ? 16 : kOutCols;
-  static constexpr int kPatchBytes = G.patch_bytes();
-  static constexpr int kPitch = G.patch_pitch();
+  static constexpr int kPipelineBytes = G.pipeline_bytes();
+  static constexpr int kRegionRows = G.region_rows();
+  static constexpr int kRegionCols = kSwap ? 16 : kOutCols;
+  static constexpr int kRegionBytes = G.region_bytes();
+  static constexpr int kPitch = G.region_pitch();
 
-  static MATMUX_DEVICE void lay_out(const Sum (&slab)[G.cols / 2], int half, Sum* shared) {
+  static MATMUX_DEVICE void lay_out(const Sum (&mma_tile)[G.cols / 2], int half, Sum* shared) {
 #pragma unroll
     for (int col = 0; col < G.cols; col += 8) {
-      const Sum* four = &slab[col / 2];
+      const Sum* four = &mma_tile[col / 2];
       if constexpr (!kSwap) {
         *reinterpret_cast<Vec<2, Sum>*>(shared + lane() / 4 * kPitch + col +
                                         fragment_col()) = {{four[2 * half], four[2 * half + 1]}};
-      } else if (col / kPatchRows == half) {
-        Sum* to = shared + (col % kPatchRows + fragment_col()) * kPitch + lane() / 4;
+      } else if (col / kRegionRows == half) {
+        Sum* to = shared + (col % kRegionRows + fragment_col()) * kPitch + lane() / 4;
 #pragma unroll
         for (int i = 0; i < 4; ++i) to[i % 2 * kPitch + i / 2 * 8] = four[i];
       }
     }
   }
 
-  const Params& p_;
   const AnyEpilogue& epilogue_;
   const Hooks& hooks_;
 };

@@ -1,81 +1,80 @@
-// The small-M kernel, whose job is to stream b. Operands are mostly swapped, so that a's few rows take
-// wgmma's flexible side. A block then loads box_n lines of b, a number chosen at launch to give every SM an
-// equal share; wgmma reads whole slabs regardless, and the surplus is dropped. The blocks of a cluster split
-// K, and add up their partial sums through each other's shared memory, always in the order of their ranks.
+// Hopper's kernel for small M, whose job is to stream b at the speed of the memory.
+//
+//   global memory --TMA--> stages --wgmma--> accumulators --> partial sums in shared memory --epilogue--> c
+//                 producer         consumer warpgroups        added over the cluster's splits of K
+//
+// It is warp-specialized like the persistent kernel, but a block has only one tile. The operands are mostly
+// swapped, so that the few rows of a take wgmma's flexible side. A block then loads box_n lines of b, a
+// number chosen at launch to give every SM an equal share; wgmma reads whole MMA tiles regardless, and the
+// surplus is dropped. The blocks of a cluster split K, and add their partial sums through distributed shared
+// memory, always in the order of their ranks, so that the result does not depend on timing.
 #pragma once
 
-#include "matmux/device/simt/rows.cuh"
 #include "matmux/device/sm90/consumer.cuh"
+#include "matmux/device/sm90_sm100/scale_loader.cuh"
 
 namespace matmux::sm90 {
 
-template <Tiling T, Mainloop L, class Known>
+template <KernelSpec S>
 class Skinny {
-  static constexpr SkinnyGeometry kLayout{T, L};
+  static constexpr Tiling T = S.tiling;
+  static constexpr SkinnyGeometry kLayout{T, S.loop};
   static constexpr Geometry G = kLayout;
-  using Place = Cluster<G>;
+  using Roles = WarpRoles<G>;
+  using Stages = Pipeline<G.stage()>;
+  using Scheduler = TileScheduler<G.stage(), SchedulerPolicy{.splits_k = true, .flexible_n = true}>;
+  using Place = Cluster<G.stage()>;
   using Sum = typename Consumer<G>::Sum;
 
  public:
-  using Params = sm90::Params;
+  using Params = sm90_sm100::Params;
   static constexpr int threads = G.threads();
   static constexpr int blocks_per_sm = T.blocks_per_sm;
 
   template <class Hooks>
   static MATMUX_DEVICE void run(const Params& p, const Hooks& hooks) {
-    Producer<G>::prefetch_descriptors(p);
-    const Ring<G> ring(T.swap ? p.box_n : T.m, p.stages, p.barrier_offset);
-    const Work work = find_work(p);
-    ring.set_up();
-    specialise<G>([&](u32 warp) { produce(p, ring, work, warp); },
-                  [&](u32 index) { consume(p, hooks, ring, work, index); });
+    if (Roles::is_first_producer_thread()) Producer<G.stage()>::prefetch_tensormaps(p);
+    const Stages pipeline(T.swap ? p.box_n : T.m, p.stages, p.barrier_offset);
+    const Tile tile = Scheduler(p).tile();
+    Roles::init(pipeline);
+    Roles::specialize([&](u32 warp) { produce(p, pipeline, tile, warp); },
+                      [&](u32 warpgroup) { consume(p, hooks, pipeline, tile, warpgroup); });
   }
 
  private:
+  static constexpr bool kBlockScaled = S.loop.block_scaled();
   static constexpr int kConsumerThreads = G.consumer_threads();
   static constexpr bool kHasSpareRegisters = G.consumer_registers() - G.registers_needed() >= 24;
   static constexpr int kPitch = kLayout.partial_pitch();
 
   static MATMUX_DEVICE Sum* partials() { return reinterpret_cast<Sum*>(shared_memory()); }
-  static MATMUX_DEVICE void sync_consumers() { named_barrier(1, kConsumerThreads); }
+  static MATMUX_DEVICE void sync_consumers() { bar_sync(1, kConsumerThreads); }
 
-  /// Where K is split beyond a cluster, each row of the grid fills one plane of partial sums.
-  static MATMUX_DEVICE u32 plane() { return blockIdx.y; }
-
-  static MATMUX_DEVICE Work find_work(const Params& p) {
-    const int begin = int(plane() * T.split_k + Place::split()) * p.split_steps;
-    return {.m = int(Place::index() % p.order.tiles_m * T.cluster_m + Place::m()) * T.m,
-            .n = int(Place::index() / p.order.tiles_m * T.cluster_n + Place::n()) * (p.box_n / G.halves),
-            .begin = begin,
-            .end = lesser(begin + p.split_steps, p.k_steps)};
-  }
-
-  static MATMUX_DEVICE void produce(const Params& p, const Ring<G>& ring, const Work& work, u32 warp) {
-    Producer<G> producer(p, ring);
+  static MATMUX_DEVICE void produce(const Params& p, const Stages& pipeline, const Tile& tile, u32 warp) {
+    Producer<G.stage()> producer(p, pipeline);
     if (warp == 0 && elect_one()) {
-      producer.start(work);
-      producer.load(work, true);
+      producer.start(tile);
+      producer.load(tile, true);
     }
-    if (L.block_scaled && warp > 0) ScaleLoader<G>(p, ring, warp - 1).load(work);
-    // A cluster barrier counts every thread, so these warps attend both of the consumers' meetings.
+    if (kBlockScaled && warp > 0) ScaleLoader<G.stage()>(p, pipeline, warp - 1).load(tile);
+    // A cluster barrier counts every thread, so these warps take part in both of the consumers' syncs.
     if constexpr (T.split_k > 1) {
       __syncwarp();
-      cluster_meet();
-      cluster_meet();
+      cluster_sync_relaxed();
+      cluster_sync_relaxed();
     }
     if (warp == 0 && elect_one()) producer.finish();
   }
 
   template <class Hooks>
-  static MATMUX_DEVICE void consume(const Params& p, const Hooks& hooks, const Ring<G>& ring,
-                                    const Work& work, u32 index) {
-    Consumer<G> consumer(ring, index);
-    simt::Patch patch(p.epilogue, work.m, work.n, T.m, p.box_n / G.halves, p.box_n / 2);
-    ring.pass_gate(p.overlap);
-    const Epilogue<Known> epilogue(p.epilogue);
-    const simt::RowWriter<T.m, T.n / G.halves, kConsumerThreads, T.split_k, Epilogue<Known>, Hooks> writer(
+  static MATMUX_DEVICE void consume(const Params& p, const Hooks& hooks, const Stages& pipeline,
+                                    const Tile& tile, u32 warpgroup) {
+    Consumer<G> consumer(pipeline, warpgroup);
+    const simt::Region region = tile.region(T.m, p.box_n / G.halves, p.box_n / 2);
+    pipeline.wait_for_previous_kernel(p.pdl);
+    const EpilogueOf<S> epilogue(p.epilogue);
+    const simt::RowWriter<T.m, T.n / G.halves, kConsumerThreads, T.split_k, EpilogueOf<S>, Hooks> writer(
         epilogue, hooks, threadIdx.x, Place::split());
-    patch.m += i64{plane()} * p.epilogue.m;  // planes lie one below another, and have no inputs
 
     const auto sums_of_k = [] {
       if constexpr (T.split_k > 1) {
@@ -87,20 +86,20 @@ class Skinny {
     const auto multiply = [&] {
       typename Consumer<G>::Sums sums;
       consumer.start(sums);
-      consumer.multiply(sums, work.end - work.begin);
-      sync_consumers();  // the sums overwrite the ring
+      consumer.multiply(sums, tile.steps());
+      sync_consumers();  // the sums overwrite the stages
       share(sums, consumer.first_row());
       T.split_k > 1 ? cluster_sync() : sync_consumers();
     };
     if (kHasSpareRegisters && writer.takes_one_batch()) {
-      writer.write_after(patch, sums_of_k, multiply);
+      writer.write_after(region, sums_of_k, multiply);
     } else {
-      simt::prefetch_inputs(epilogue, patch, threadIdx.x, kConsumerThreads);
+      simt::prefetch_inputs(epilogue, region, threadIdx.x, kConsumerThreads);
       __syncwarp();
       multiply();
-      writer.write(patch, sums_of_k);
+      writer.write(region, sums_of_k);
     }
-    if constexpr (T.split_k > 1) cluster_meet();  // peers may still be reading this block's sums
+    if constexpr (T.split_k > 1) cluster_sync_relaxed();  // peers may still be reading this block's sums
   }
 
   /// Lays the block's sums out in shared memory, in c's orientation.
@@ -109,15 +108,15 @@ class Skinny {
     constexpr int col_step = T.swap ? kPitch : 1;
     Sum* corner = partials() + (first_row + fragment_row()) * row_step + fragment_col() * col_step;
 #pragma unroll
-    for (int slab = 0; slab < G.slabs; ++slab) {
+    for (int mma_tile = 0; mma_tile < G.mma_tiles; ++mma_tile) {
 #pragma unroll
       for (int i = 0; i < Consumer<G>::kValues; i += 2) {
-        Sum* to = corner + (slab * kSlabRows + i % 4 * 4) * row_step + i / 4 * 8 * col_step;
+        Sum* to = corner + (mma_tile * kMmaRows + i % 4 * 4) * row_step + i / 4 * 8 * col_step;
         if constexpr (T.swap) {
-          to[0] = sums[slab][i];
-          to[col_step] = sums[slab][i + 1];
+          to[0] = sums[mma_tile][i];
+          to[col_step] = sums[mma_tile][i + 1];
         } else {
-          *reinterpret_cast<Vec<2, Sum>*>(to) = {{sums[slab][i], sums[slab][i + 1]}};
+          *reinterpret_cast<Vec<2, Sum>*>(to) = {{sums[mma_tile][i], sums[mma_tile][i + 1]}};
         }
       }
     }
@@ -130,8 +129,8 @@ class Skinny {
       Vec<kWidth, Sum> sum;
 #pragma unroll
       for (u32 split = 0; split < T.split_k; ++split) {
-        const auto part = load_from_peer<Vec<kWidth, Sum>>(
-            peer_address(own, Place::rank_of(Place::m(), Place::n(), split)));
+        const auto part =
+            load_from_peer<Vec<kWidth, Sum>>(mapa(own, Place::rank_of(Place::m(), Place::n(), split)));
 #pragma unroll
         for (int i = 0; i < kWidth; ++i) sum[i] = split == 0 ? part[i] : sum[i] + part[i];
       }
@@ -141,3 +140,10 @@ class Skinny {
 };
 
 }  // namespace matmux::sm90
+
+template <>
+struct matmux::FusedFamily<matmux::Family::sm90_skinny> {
+  template <KernelSpec S>
+  using Kernel = sm90::Skinny<S>;
+  static constexpr int architecture = 90;
+};

@@ -1,8 +1,8 @@
-// The persistent kernel's staged stores.
+// The persistent kernel's fast way of writing a tile: staged in shared memory, and stored by TMA.
 #pragma once
 
-#include "matmux/device/simt/rows.cuh"
 #include "matmux/device/sm90/consumer.cuh"
+#include "matmux/device/sm90_sm100/epilogue_inputs.cuh"
 
 namespace matmux::sm90 {
 
@@ -14,82 +14,83 @@ class StagedStore {
   using Sum = typename Consumer<Geometry{G}>::Sum;
 
  public:
-  /// How many of a tile's pieces wait in the buffer for send(). Written together, they would hold up the next
-  /// tile's loads. A promoting consumer has no time to send them, and one that takes turns has no need.
+  /// How many of a tile's subtiles wait in the buffer for send(). A burst of TMA stores would hold up the
+  /// next tile's loads. A promoting consumer has no time to send during its main loop, and ping-pong has no
+  /// need.
   static constexpr int kSends =
-      G.promotes || G.tiling.turns || Hooks::has_sink ? 0 : (G.pieces() - 1) % G.buffered_pieces() + 1;
+      G.promotes || G.tiling.turns || Hooks::has_sink ? 0 : (G.subtiles() - 1) % G.buffered_subtiles() + 1;
 
   MATMUX_DEVICE StagedStore(const Params& params, const AnyEpilogue& epilogue, const Hooks& hooks,
                             u32 consumer)
       : p_(params), epilogue_(epilogue), hooks_(hooks), consumer_(consumer) {
-    if (!Hooks::has_sink && is_leader()) prefetch_descriptor(p_.c_pieces);
+    if (!Hooks::has_sink && is_leader()) prefetch_tensormap(p_.c_subtiles);
   }
 
-  /// Before the ring's own, which ends in a barrier.
-  static MATMUX_DEVICE void set_up() {
+  /// This comes before WarpRoles::init(), which ends in a barrier for the whole block.
+  static MATMUX_DEVICE void init() {
     if (kHasResidual && threadIdx.x == 0) {
       for (int consumer = 0; consumer < G.consumers; ++consumer) residual_barrier(consumer).init(1);
-      publish_mbarrier_init();
+      fence_mbarrier_init();
     }
   }
 
-  /// `corner` is that of the consumer's part of the tile. The loads complete during the main loop.
-  MATMUX_DEVICE void begin(Index corner) {
-    if constexpr (kLoadsEarly) load_lines(corner);
+  /// `part` starts at the consumer's own corner of the tile. The loads complete during the main loop.
+  MATMUX_DEVICE void begin(const Tile& part) {
+    if constexpr (kLoadsEarly) load_lines(part);
   }
 
   MATMUX_DEVICE bool fetches() const {
-    const Steps steps = epilogue_.steps();
-    return kHasResidual || steps.token_scale || steps.channel_scale || steps.has_bias;
+    const EpilogueOps ops = epilogue_.ops();
+    return kHasResidual || ops.token_scale || ops.channel_scale || ops.has_bias;
   }
 
   /// Comes late in the main loop, when the last tile has left the buffer.
-  MATMUX_DEVICE void fetch(Index corner) const {
-    constexpr int height = G.slabs * kSlabRows;
-    const simt::Patch part(p_.epilogue, corner.row, corner.col, kSwap ? G.cols : height,
-                           kSwap ? height : kOutCols);
+  MATMUX_DEVICE void fetch(const Tile& part) const {
+    constexpr int height = G.mma_tiles * kMmaRows;
+    const simt::Region region = part.region(kSwap ? G.cols : height, kSwap ? height : kOutCols);
     if constexpr (kLoadsEarly) {
       fill_table();
     } else {
-      simt::prefetch_scales_and_bias(epilogue_, part, threadIdx.x % kWarpgroup);
+      simt::prefetch_scales_and_bias(epilogue_, region, threadIdx.x % kWarpgroup);
     }
     if (kHasResidual && is_leader()) {
-      drain_tma_stores();
-      residual_barrier(consumer_).arrive_expecting(kPieces * kPieceBytes);
+      tma_store_wait();
+      residual_barrier(consumer_).arrive_expect_tx(kSubtiles * kSubtileBytes);
 #pragma unroll
-      for (int piece = 0; piece < kPieces; ++piece) {
-        const Index at = piece_corner(corner, piece);
-        tma_load(buffer(piece), p_.residual_pieces, at.col, at.row, residual_barrier(consumer_),
+      for (int subtile = 0; subtile < kSubtiles; ++subtile) {
+        const Index at = subtile_corner({part.m, part.n}, subtile);
+        tma_load(buffer(subtile), p_.residual_subtiles, at.col, at.row, residual_barrier(consumer_),
                  l2_policy(false));
       }
     }
     __syncwarp();
   }
 
-  MATMUX_DEVICE void write(const Sum (&sums)[G.slabs][G.cols / 2], Index corner) {
+  MATMUX_DEVICE void write(const Sum (&sums)[G.mma_tiles][G.cols / 2], const Tile& part) {
     Results y;
-    if (epilogue_.steps().out == DType::i32) {  // which has no steps, and passes as its bits
+    if (epilogue_.ops().out == DType::i32) {  // INT32 has no epilogue, and passes as its bits.
 #pragma unroll
-      for (int i = 0; i < G.slabs * kOutCols / 2; ++i)
-        y[i % G.slabs][i / G.slabs] = __builtin_bit_cast(float, sums[i % G.slabs][i / G.slabs]);
-      return store(y, corner);
+      for (int i = 0; i < G.mma_tiles * kOutCols / 2; ++i)
+        y[i % G.mma_tiles][i / G.mma_tiles] =
+            __builtin_bit_cast(float, sums[i % G.mma_tiles][i / G.mma_tiles]);
+      return store(y, part);
     }
-    activate(y, sums, corner);
+    activate(y, sums, part);
     add_residual(y);
-    if constexpr (Hooks::has_map) map(y, corner);
+    if constexpr (Hooks::has_map) map(y, part);
     if constexpr (Hooks::has_sink) {
-      sink(y, corner);
+      sink(y, part);
     } else {
-      store(y, corner);
+      store(y, part);
     }
   }
 
   MATMUX_DEVICE void send(int index) const {
-    if (has_unsent_) request_stores(unsent_corner_, kPieces - kSends, index, index + 1);
+    if (has_unsent_) request_stores(unsent_corner_, kSubtiles - kSends, index, index + 1);
   }
 
   MATMUX_DEVICE void finish() const {
-    if (kSends > 0 && has_unsent_) request_stores(unsent_corner_, kPieces - kSends, 0, kSends);
+    if (kSends > 0 && has_unsent_) request_stores(unsent_corner_, kSubtiles - kSends, 0, kSends);
     drain();
   }
 
@@ -98,32 +99,33 @@ class StagedStore {
   static constexpr bool kSwap = G.tiling.swap;
   static constexpr bool kHasResidual = G.store == Store::staged_residual;
   static constexpr int kOutCols = G.out_cols();
-  static constexpr int kPieces = G.pieces();
-  static constexpr int kBuffered = G.buffered_pieces();
-  static constexpr int kPieceCols = G.piece_cols();
-  static constexpr int kPieceBytes = G.piece_bytes();
-  static constexpr int kPerSlab = kOutCols / kPieceCols;
-  static constexpr int kBufferOffset = G.ring_bytes();
-  static constexpr int kTableOffset = G.ring_bytes() + G.buffer_bytes();
+  static constexpr int kSubtiles = G.subtiles();
+  static constexpr int kBuffered = G.buffered_subtiles();
+  static constexpr int kSubtileCols = G.subtile_cols();
+  static constexpr int kSubtileBytes = G.subtile_bytes();
+  static constexpr int kPerMmaTile = kOutCols / kSubtileCols;
+  static constexpr int kBufferOffset = G.pipeline_bytes();
+  static constexpr int kTableOffset = G.pipeline_bytes() + G.buffer_bytes();
   static constexpr int kBarrierOffset = G.data_bytes() + 2 * kMaxStages * 8;
   static constexpr u32 kOutSize = G.out_size();
-  static constexpr u32 kPitch = (kSwap ? kSlabRows : kPieceCols) * kOutSize;
+  static constexpr u32 kPitch = (kSwap ? kMmaRows : kSubtileCols) * kOutSize;
   static constexpr int kColsAThread = ceil_div(G.cols, kWarpgroup);
-  static constexpr bool kLoadsEarly =
-      AnyEpilogue::knowledge == Knowledge::all && G.consumer_registers() - G.registers_needed() >= 8;
-  using Results = float[G.slabs][kOutCols / 2];
+  static constexpr bool kLoadsEarly = AnyEpilogue::specialization == Specialization::full &&
+                                      G.consumer_registers() - G.registers_needed() >= 8;
+  using Results = float[G.mma_tiles][kOutCols / 2];
 
   static MATMUX_DEVICE bool is_leader() { return threadIdx.x % kWarpgroup == 0; }
   static MATMUX_DEVICE int table_col(int turn) { return turn * kWarpgroup + int(threadIdx.x % kWarpgroup); }
   static MATMUX_DEVICE Mbarrier residual_barrier(u32 consumer) {
     return {shared_address(shared_memory()) + kBarrierOffset + consumer * 8};
   }
-  static MATMUX_DEVICE float* values_of(Results& y, int piece) {
-    return &y[piece / kPerSlab][piece % kPerSlab * kPieceCols / 2];
+  static MATMUX_DEVICE float* values_of(Results& y, int subtile) {
+    return &y[subtile / kPerMmaTile][subtile % kPerMmaTile * kSubtileCols / 2];
   }
-  MATMUX_DEVICE void sync() const { named_barrier(1 + consumer_, kWarpgroup); }
-  MATMUX_DEVICE u32 buffer(int piece) const {
-    return shared_address(shared_memory()) + kBufferOffset + (consumer_ * kBuffered + piece) * kPieceBytes;
+  MATMUX_DEVICE void sync() const { bar_sync(1 + consumer_, kWarpgroup); }
+  MATMUX_DEVICE u32 buffer(int subtile) const {
+    return shared_address(shared_memory()) + kBufferOffset +
+           (consumer_ * kBuffered + subtile) * kSubtileBytes;
   }
 
   /// From a place along wgmma's axes to one in c.
@@ -131,37 +133,28 @@ class StagedStore {
     return {int(corner.row) + (kSwap ? col : row), int(corner.col) + (kSwap ? row : col)};
   }
 
-  static MATMUX_DEVICE Index piece_corner(Index corner, int piece) {
-    return in_c(corner, piece / kPerSlab * kSlabRows, piece % kPerSlab * kPieceCols);
+  static MATMUX_DEVICE Index subtile_corner(Index corner, int subtile) {
+    return in_c(corner, subtile / kPerMmaTile * kMmaRows, subtile % kPerMmaTile * kSubtileCols);
   }
 
-  /// What a line of wgmma's rows or columns contributes: a row of c its scale, a column its scale and bias.
   template <bool kIsColumnOfC>
-  MATMUX_DEVICE Column line(Index corner, int offset) const {
-    if constexpr (!kIsColumnOfC)
-      return {epilogue_.row_scale(lesser(int(corner.row) + offset, p_.epilogue.m - 1)), 0};
-    const bool is_up = G.loop.gated && offset >= kOutCols;
-    const int n = lesser(int(corner.col) + offset - (is_up ? kOutCols : 0), p_.epilogue.n - 1);
-    return epilogue_.column(n + (is_up ? p_.epilogue.n : 0));
+  MATMUX_DEVICE Column line(const Tile& part, int offset) const {
+    const bool is_up = kIsColumnOfC && G.loop.gated && offset >= kOutCols;
+    return inputs_of_line<kIsColumnOfC>(epilogue_, part, offset - (is_up ? kOutCols : 0), is_up);
   }
 
-  /// A thread has few rows but many columns, so the warpgroup fetches those together, into a table.
-  MATMUX_DEVICE bool uses_table() const {
-    const Steps steps = epilogue_.steps();
-    return AnyEpilogue::knowledge != Knowledge::all ||
-           (kSwap ? steps.token_scale : steps.channel_scale || steps.has_bias);
-  }
+  MATMUX_DEVICE bool uses_table() const { return needs_column_table<kSwap>(epilogue_); }
 
   MATMUX_DEVICE Column* table() const {
     return reinterpret_cast<Column*>(shared_memory() + kTableOffset) + consumer_ * G.cols;
   }
 
-  MATMUX_DEVICE void load_lines(Index corner) {
+  MATMUX_DEVICE void load_lines(const Tile& part) {
 #pragma unroll
-    for (int i = 0; i < 2 * G.slabs; ++i)
-      rows_[i] = line<kSwap>(corner, i / 2 * kSlabRows + i % 2 * 8 + fragment_row());
+    for (int i = 0; i < 2 * G.mma_tiles; ++i)
+      rows_[i] = line<kSwap>(part, i / 2 * kMmaRows + i % 2 * 8 + fragment_row());
 #pragma unroll
-    for (int i = 0; i < kColsAThread; ++i) cols_[i] = line<!kSwap>(corner, lesser(table_col(i), G.cols - 1));
+    for (int i = 0; i < kColsAThread; ++i) cols_[i] = line<!kSwap>(part, min(table_col(i), G.cols - 1));
   }
 
   MATMUX_DEVICE void fill_table() const {
@@ -173,22 +166,23 @@ class StagedStore {
     sync();
   }
 
-  MATMUX_DEVICE void activate(Results& y, const Sum (&sums)[G.slabs][G.cols / 2], Index corner) {
+  MATMUX_DEVICE void activate(Results& y, const Sum (&sums)[G.mma_tiles][G.cols / 2], const Tile& part) {
     if constexpr (!kLoadsEarly) {
-      load_lines(corner);
+      load_lines(part);
       fill_table();
     }
-    const auto linear = [&](int slab, int i) {
-      const Column row = rows_[2 * slab + i / 2 % 2];
+    const auto linear = [&](int mma_tile, int i) {
+      const Column row = rows_[2 * mma_tile + i / 2 % 2];
       const Column col = uses_table() ? table()[i / 4 * 8 + fragment_col() + i % 2] : cols_[0];
-      return kSwap ? epilogue_.linear(sums[slab][i], col.scale, row)
-                   : epilogue_.linear(sums[slab][i], row.scale, col);
+      return kSwap ? epilogue_.linear(sums[mma_tile][i], col.scale, row)
+                   : epilogue_.linear(sums[mma_tile][i], row.scale, col);
     };
 #pragma unroll
     for (int i = 0; i < kOutCols / 2; ++i) {
 #pragma unroll
-      for (int slab = 0; slab < G.slabs; ++slab) {
-        y[slab][i] = epilogue_.activate(linear(slab, i), G.loop.gated ? linear(slab, i + kOutCols / 2) : 0);
+      for (int mma_tile = 0; mma_tile < G.mma_tiles; ++mma_tile) {
+        y[mma_tile][i] =
+            epilogue_.activate(linear(mma_tile, i), G.loop.gated ? linear(mma_tile, i + kOutCols / 2) : 0);
       }
     }
   }
@@ -198,15 +192,15 @@ class StagedStore {
       residual_barrier(consumer_).wait(residual_phase_);
       residual_phase_ ^= 1;
     }
-    const bool is_bf16 = epilogue_.steps().out == DType::bf16;
+    const bool is_bf16 = epilogue_.ops().out == DType::bf16;
 #pragma unroll
-    for (int piece = 0; piece < kPieces; ++piece) {
-      float* values = values_of(y, piece);
+    for (int subtile = 0; subtile < kSubtiles; ++subtile) {
+      float* values = values_of(y, subtile);
       const u32 first = kHasResidual ? first_block() : 0;
 #pragma unroll
-      for (int col = 0; col < kPieceCols; col += 8, values += 4) {
+      for (int col = 0; col < kSubtileCols; col += 8, values += 4) {
         u32 pairs[2] = {};
-        if constexpr (kHasResidual) load_blocks<kSwap>(pairs, buffer(piece) + block_offset(first, col));
+        if constexpr (kHasResidual) ldmatrix<kSwap>(pairs, buffer(subtile) + block_offset(first, col));
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const u16 bits = pairs[i / 2] >> i % 2 * 16;
@@ -217,21 +211,22 @@ class StagedStore {
   }
 
   /// Inside c the calls are unconditional, so that the loads of all of them can be in flight together.
-  MATMUX_DEVICE void map(Results& y, Index corner) const {
-    const auto is_inside = [&](Index at) { return at.row < p_.epilogue.m && at.col < p_.epilogue.n; };
+  MATMUX_DEVICE void map(Results& y, const Tile& part) const {
+    const Index corner{part.m, part.n};
+    const auto is_inside = [&](Index at) { return at.row < part.m_end && at.col < part.n_end; };
     const auto each = [&](bool checks) {
 #pragma unroll
       for (int i = 0; i < kOutCols / 2; ++i) {
 #pragma unroll
-        for (int slab = 0; slab < G.slabs; ++slab) {
+        for (int mma_tile = 0; mma_tile < G.mma_tiles; ++mma_tile) {
           const Index first = in_c(corner, fragment_row(), fragment_col());
-          const Index step = in_c({}, slab * kSlabRows + i / 2 % 2 * 8, i / 4 * 8 + i % 2);
+          const Index step = in_c({}, mma_tile * kMmaRows + i / 2 % 2 * 8, i / 4 * 8 + i % 2);
           const Index at{first.row + step.row, first.col + step.col};
-          if (!checks || is_inside(at)) y[slab][i] = hooks_.map(at, y[slab][i]);
+          if (!checks || is_inside(at)) y[mma_tile][i] = hooks_.map(at, y[mma_tile][i]);
         }
       }
     };
-    if (is_inside(in_c(corner, G.slabs * kSlabRows - 1, kOutCols - 1))) {
+    if (is_inside(in_c(corner, G.mma_tiles * kMmaRows - 1, kOutCols - 1))) {
       each(false);
     } else {
       each(true);
@@ -249,18 +244,19 @@ class StagedStore {
 
   /// Lanes trade values until each has four neighbours along N. Unswapped, two lanes share two blocks of
   /// eight columns; swapped, four lanes transpose their four values.
-  MATMUX_DEVICE void sink(const Results& y, Index corner) const {
+  MATMUX_DEVICE void sink(const Results& y, const Tile& part) const {
     static_assert(!kHasResidual && (kSwap || kOutCols % 16 == 0));
+    const Index corner{part.m, part.n};
     const u32 warp_row = threadIdx.x / 32 % 4 * 16;
     const Index first =
         kSwap ? in_c(corner, warp_row + (lane() & 8) + lane() / 16 * 4, fragment_col() + lane() / 4 % 2)
               : in_c(corner, fragment_row(), lane() % 2 * 8 + lane() % 4 / 2 * 4);
-    const int rows_left = p_.epilogue.m - int(first.row);
-    const int cols_left = p_.epilogue.n - int(first.col);
+    const int rows_left = part.m_end - int(first.row);
+    const int cols_left = part.n_end - int(first.col);
 #pragma unroll
-    for (int i = 0; i < G.slabs * kOutCols / 8; ++i) {
-      const int slab = i / (kOutCols / 8), four = i % (kOutCols / 8);
-      const float* from = &y[slab][kSwap ? 4 * four : four / 2 * 8 + four % 2 * 2];
+    for (int i = 0; i < G.mma_tiles * kOutCols / 8; ++i) {
+      const int mma_tile = i / (kOutCols / 8), four = i % (kOutCols / 8);
+      const float* from = &y[mma_tile][kSwap ? 4 * four : four / 2 * 8 + four % 2 * 2];
       Vec<4> v{{from[0], from[1], from[kSwap ? 2 : 4], from[kSwap ? 3 : 5]}};
       if constexpr (kSwap) {
         trade(v[0], v[1], 4);
@@ -269,46 +265,47 @@ class StagedStore {
       trade(v[0], v[2], kSwap ? 8 : 1);
       trade(v[1], v[3], kSwap ? 8 : 1);
       const Index step =
-          in_c({}, slab * kSlabRows + (kSwap ? 0 : four % 2 * 8), kSwap ? four * 8 : four / 2 * 16);
+          in_c({}, mma_tile * kMmaRows + (kSwap ? 0 : four % 2 * 8), kSwap ? four * 8 : four / 2 * 16);
       if (step.row < rows_left && step.col < cols_left)
         hooks_.sink({first.row + step.row, first.col + step.col}, v);
     }
     sync();  // the table may now be refilled
   }
 
-  MATMUX_DEVICE void store(Results& y, Index corner) {
+  MATMUX_DEVICE void store(Results& y, const Tile& part) {
+    const Index corner{part.m, part.n};
 #pragma unroll
-    for (int first = 0; first < kPieces; first += kBuffered) {
-      const int count = lesser(int{kBuffered}, kPieces - first);
+    for (int first = 0; first < kSubtiles; first += kBuffered) {
+      const int count = min(int{kBuffered}, kSubtiles - first);
       if constexpr (!kHasResidual) {
         drain();
         sync();
       }
 #pragma unroll
       for (int i = 0; i < count; ++i) stage(values_of(y, first + i), buffer(i));
-      publish_to_tma();
+      fence_proxy_async();
       sync();
-      if (first < kPieces - kSends) request_stores(corner, first, 0, count);
+      if (first < kSubtiles - kSends) request_stores(corner, first, 0, count);
     }
     unsent_corner_ = corner;
     has_unsent_ = true;
   }
 
-  /// Places `begin` to `end` of the buffer, which starts with piece `first`.
+  /// Places `begin` to `end` of the buffer, which starts with subtile `first`.
   MATMUX_DEVICE void request_stores(Index corner, int first, int begin, int end) const {
     if (is_leader()) {
 #pragma unroll
       for (int i = begin; i < end; ++i) {
-        const Index at = piece_corner(corner, first + i);
-        tma_store(p_.c_pieces, at.col, at.row, buffer(i));
+        const Index at = subtile_corner(corner, first + i);
+        tma_store(p_.c_subtiles, at.col, at.row, buffer(i));
       }
-      commit_tma_stores();
+      tma_store_commit();
     }
     __syncwarp();
   }
 
   MATMUX_DEVICE void drain() const {
-    if (is_leader()) drain_tma_stores();
+    if (is_leader()) tma_store_wait();
     __syncwarp();
   }
 
@@ -318,7 +315,7 @@ class StagedStore {
     return kPitch > kBlockBytes ? offset : offset ^ (offset / 128 % (kPitch / 16) * 16);
   }
 
-  /// Where, in a piece laid out as c is, lies the row that this lane names for a warp's first 16 x 8. It is
+  /// Where, in a subtile laid out as c is, lies the row that this lane names for a warp's first 16 x 8. It is
   /// hidden from the compiler, which would keep each address that follows from it through the main loop.
   static MATMUX_DEVICE u32 first_block() {
     const u32 block_row = threadIdx.x / 32 % 4 * 16 + (lane() & 8);
@@ -332,11 +329,12 @@ class StagedStore {
   }
 
   /// There is no matrix store for FP8 or 32 bits, so each lane stores its own neighbours along N.
-  MATMUX_DEVICE void stage(const float* values, u32 piece) const requires(kOutSize != 2) {
+  MATMUX_DEVICE void stage(const float* values, u32 subtile) const requires(kOutSize != 2) {
     constexpr int width = kSwap ? 1 : 2;
-    char* const first = reinterpret_cast<char*>(shared_memory()) + (piece - shared_address(shared_memory()));
+    char* const first =
+        reinterpret_cast<char*>(shared_memory()) + (subtile - shared_address(shared_memory()));
 #pragma unroll
-    for (int i = 0; i < kPieceCols / 2; i += width) {
+    for (int i = 0; i < kSubtileCols / 2; i += width) {
       // The swizzle repeats every eight rows of c, and permutes each row within itself.
       const Index own = in_c({}, fragment_row(), fragment_col() + i % 2);
       const Index step = in_c({}, i / 2 % 2 * 8, i / 4 * 8);
@@ -346,7 +344,7 @@ class StagedStore {
       memcpy(&v, values + i, sizeof v);
       if constexpr (kOutSize == 4) {
         *reinterpret_cast<Vec<width>*>(to) = v;
-      } else if (epilogue_.steps().out == DType::e4m3) {
+      } else if (epilogue_.ops().out == DType::e4m3) {
         *reinterpret_cast<Vec<width, E4m3>*>(to) = rounded<E4m3>(v);
       } else {
         *reinterpret_cast<Vec<width, E5m2>*>(to) = rounded<E5m2>(v);
@@ -354,14 +352,14 @@ class StagedStore {
     }
   }
 
-  MATMUX_DEVICE void stage(const float* values, u32 piece) const requires(kOutSize == 2) {
+  MATMUX_DEVICE void stage(const float* values, u32 subtile) const requires(kOutSize == 2) {
     const auto pair = [&](const float* two) {
-      return epilogue_.steps().out == DType::bf16 ? pack<Bf16>(two[0], two[1]) : pack<F16>(two[0], two[1]);
+      return epilogue_.ops().out == DType::bf16 ? pack<Bf16>(two[0], two[1]) : pack<F16>(two[0], two[1]);
     };
     const u32 first = first_block();
 #pragma unroll
-    for (int col = 0; col < kPieceCols; col += 8, values += 4)
-      store_blocks<kSwap>(piece + block_offset(first, col), pair(values), pair(values + 2));
+    for (int col = 0; col < kSubtileCols; col += 8, values += 4)
+      stmatrix<kSwap>(subtile + block_offset(first, col), pair(values), pair(values + 2));
   }
 
   const Params& p_;
@@ -371,7 +369,7 @@ class StagedStore {
   u32 residual_phase_ = 0;
   bool has_unsent_ = false;
   Index unsent_corner_;
-  Column rows_[2 * G.slabs], cols_[kColsAThread];
+  Column rows_[2 * G.mma_tiles], cols_[kColsAThread];
 };
 
 }  // namespace matmux::sm90

@@ -3,20 +3,20 @@
 #pragma once
 
 #include "matmux/device/sm90/geometry.hpp"
-#include "matmux/device/sm90/sync.cuh"
+#include "matmux/device/sm90_sm100/sync.cuh"
 
 namespace matmux::sm90 {
 
 constexpr int kWgmmaBytes = 32;
 
-/// Where a thread's d[0] lies in its warpgroup's slab. d[1] is to its right, d[2] and d[3] are eight rows
+/// Where a thread's d[0] lies in its warpgroup's MMA tile. d[1] is to its right, d[2] and d[3] are eight rows
 /// below those, and each further four are eight columns further on.
 MATMUX_DEVICE u32 fragment_row() { return threadIdx.x / 32 % 4 * 16 + lane() / 4; }
 MATMUX_DEVICE u32 fragment_col() { return lane() % 4 * 2; }
 
 /// Moves a warp's 16 x 8 of 16-bit values, two to a register, as two 8 x 8 blocks whose rows lanes 0-15 name.
 template <bool kTransposed>
-MATMUX_DEVICE void store_blocks(u32 row, u32 upper, u32 lower) {
+MATMUX_DEVICE void stmatrix(u32 row, u32 upper, u32 lower) {
   if constexpr (kTransposed) {
     asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(row), "r"(upper),
                  "r"(lower)
@@ -28,7 +28,7 @@ MATMUX_DEVICE void store_blocks(u32 row, u32 upper, u32 lower) {
 }
 
 template <bool kTransposed>
-MATMUX_DEVICE void load_blocks(u32 (&to)[2], u32 row) {
+MATMUX_DEVICE void ldmatrix(u32 (&to)[2], u32 row) {
   if constexpr (kTransposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
                  : "=r"(to[0]), "=r"(to[1])
@@ -52,8 +52,8 @@ MATMUX_DEVICE u64 operand_descriptor(u32 address_in_16s, int part) {
   constexpr u64 eight_rows_apart = u64(8 * kBlockBytes / 16) << 32;
   constexpr u64 swizzle_128 = u64(1) << 62;
   constexpr u32 chunks_apart = kChunkLines * kBlockBytes / 16 << 16;
-  const u32 low = kLayout == Layout::transposed ? chunks_apart + part * (kWgmmaBytes / 2 * kBlockBytes / 16)
-                                                : part * (kWgmmaBytes / 16);
+  const u32 low = kLayout == Layout::mn_major ? chunks_apart + part * (kWgmmaBytes / 2 * kBlockBytes / 16)
+                                              : part * (kWgmmaBytes / 16);
   return swizzle_128 | eight_rows_apart | (address_in_16s + low);
 }
 
@@ -79,12 +79,13 @@ struct TransposesTail { static constexpr char text[] = {',', '1', ',', '1', ',',
 template <Operand kRows, Operand kCols>
 struct Instruction {
   using Types = TypesText<kRows.type, kCols.type>;
-  using Tail = Choose<size_of(kRows.type) == 2,
-                      TransposesTail<kRows.layout == Layout::transposed, kCols.layout == Layout::transposed>,
-                      Choose<kRows.type == DType::i8, NoTail, SignsTail>>;
+  using Tail =
+      conditional_t<size_of(kRows.type) == 2,
+                    TransposesTail<kRows.layout == Layout::mn_major, kCols.layout == Layout::mn_major>,
+                    conditional_t<kRows.type == DType::i8, NoTail, SignsTail>>;
 };
 
-MATMUX_DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+MATMUX_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 MATMUX_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 /// Waits until at most `kPending` committed groups still run.
@@ -99,8 +100,8 @@ MATMUX_DEVICE void wgmma_wait(Value (&d)[kCount]) {
   wgmma_wait<kPending>();
 #pragma unroll
   for (Value& value : d) {
-    if constexpr (kSame<Value, float>) asm volatile("" : "+f"(value)::"memory");
-    if constexpr (kSame<Value, int>) asm volatile("" : "+r"(value)::"memory");
+    if constexpr (is_same_v<Value, float>) asm volatile("" : "+f"(value)::"memory");
+    if constexpr (is_same_v<Value, int>) asm volatile("" : "+r"(value)::"memory");
   }
 }
 

@@ -17,11 +17,11 @@ MATMUX_DEVICE void tell_host(Report& report, u32 fault) {
   if (shared_word(report.fault) == 0) shared_word(report.fault) = fault;
 }
 
-/// A call has up to two meetings. Construction reads global memory, so under PDL it comes after the wait.
+/// A call has up to two barrier. Construction reads global memory, so under PDL it comes after the wait.
 template <int kRanks, class Fabric>
-class Meetings {
+class RankBarrier {
  public:
-  MATMUX_DEVICE explicit Meetings(const Params& p)
+  MATMUX_DEVICE explicit RankBarrier(const Params& p)
       : p_(p),
         own_(control_of(p.rank)),
         call_(shared_word(own_.calls[blockIdx.x]) + 1),
@@ -33,29 +33,29 @@ class Meetings {
   /// Each returns, to the whole block, whether all came. `publishes`: the others will read what this block
   /// has written. What earlier kernels wrote needs no fence.
   MATMUX_DEVICE bool open(bool publishes) {
-    const bool all_came = meet(0, publishes);
+    const bool all_came = sync(0, publishes);
     // Block 0 also counts for the blocks that this grid does not have.
     const bool is_absent = blockIdx.x == 0 && threadIdx.x >= gridDim.x && threadIdx.x < kMostBlocks;
     if (threadIdx.x == blockIdx.x || is_absent) own_.calls[threadIdx.x] = call_;
     return all_came;
   }
 
-  MATMUX_DEVICE bool close(bool publishes) { return meet(1, publishes); }
+  MATMUX_DEVICE bool close(bool publishes) { return sync(1, publishes); }
 
  private:
   static constexpr int kPollsBetweenChecks = 64;
 
   MATMUX_DEVICE Control& control_of(int rank) const { return *reinterpret_cast<Control*>(p_.memory[rank]); }
 
-  MATMUX_DEVICE bool meet(int meeting, bool publishes) {
+  MATMUX_DEVICE bool sync(int round, bool publishes) {
     const bool had_failed = __syncthreads_or(has_failed());
     if (const int other = threadIdx.x; other < kRanks && !had_failed) {
       const u64 ticket = call_ << kSignatureBits | p_.signature;
       if (publishes) Fabric::publish();
-      shared_word(control_of(other).arrivals[call_ % 2][meeting][blockIdx.x][p_.rank]) = ticket;
-      fault_ = await(own_.arrivals[call_ % 2][meeting][blockIdx.x][other], ticket, other);
+      shared_word(control_of(other).arrivals[call_ % 2][round][blockIdx.x][p_.rank]) = ticket;
+      fault_ = await(own_.arrivals[call_ % 2][round][blockIdx.x][other], ticket, other);
       // A rank that has given up says so, and may then write over the terms that we were reading.
-      if (meeting == 1 && !has_failed()) fault_ = shared_word(own_.fault);
+      if (round == 1 && !has_failed()) fault_ = shared_word(own_.fault);
     }
     if (has_failed()) spread();
     return !__syncthreads_or(has_failed());

@@ -3,10 +3,10 @@
 // PTX ISA, "cp.async.bulk.tensor".
 #pragma once
 
-#include "matmux/device/sm90/params.hpp"
-#include "matmux/device/sm90/sync.cuh"
+#include "matmux/device/sm90_sm100/params.hpp"
+#include "matmux/device/sm90_sm100/sync.cuh"
 
-namespace matmux::sm90 {
+namespace matmux::sm90_sm100 {
 
 /// The ordinary policy is evict_unchanged. Under evict_normal, rows that many SMs share load a fifth slower.
 MATMUX_DEVICE u64 l2_policy(bool evict_first) {
@@ -16,7 +16,7 @@ MATMUX_DEVICE u64 l2_policy(bool evict_first) {
   return evict_first ? first : ordinary;
 }
 
-MATMUX_DEVICE void prefetch_descriptor(const TensorMap& map) {
+MATMUX_DEVICE void prefetch_tensormap(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
@@ -46,7 +46,7 @@ MATMUX_DEVICE void tma_prefetch(const TensorMap& map, int inner, int outer, u64 
 }
 
 /// Each thread that wrote a box with ordinary stores calls this before the barrier that precedes tma_store.
-MATMUX_DEVICE void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+MATMUX_DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 MATMUX_DEVICE void tma_store(const TensorMap& map, int inner, int outer, u32 from) {
   asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map),
@@ -54,10 +54,10 @@ MATMUX_DEVICE void tma_store(const TensorMap& map, int inner, int outer, u32 fro
                : "memory");
 }
 
-MATMUX_DEVICE void commit_tma_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+MATMUX_DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 /// Returns once this thread's stores have left shared memory.
-MATMUX_DEVICE void drain_tma_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+MATMUX_DEVICE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 /// Contiguous bytes. Both addresses, and the size, are multiples of 16.
 MATMUX_DEVICE void bulk_load(u32 to, const void* from, u32 bytes, Mbarrier full) {
@@ -67,4 +67,4 @@ MATMUX_DEVICE void bulk_load(u32 to, const void* from, u32 bytes, Mbarrier full)
       : "memory");
 }
 
-}  // namespace matmux::sm90
+}  // namespace matmux::sm90_sm100

@@ -4,10 +4,10 @@
 
 #include "matmux/device/simt/overlap.cuh"
 
-namespace matmux::sm90 {
+namespace matmux::sm90_sm100 {
 
-using simt::release_next_kernel;
-using simt::wait_for_previous_kernel;
+using simt::griddepcontrol_launch_dependents;
+using simt::griddepcontrol_wait;
 
 MATMUX_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
@@ -24,21 +24,21 @@ MATMUX_DEVICE bool elect_one() {
   return elected != 0;
 }
 
-/// It wraps around.
-MATMUX_DEVICE u32 nanoseconds() {
+/// The low 32 bits of a clock that counts nanoseconds.
+MATMUX_DEVICE u32 globaltimer() {
   u32 now;
   asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(now));
   return now;
 }
 
 /// The same place in the shared memory of the cluster's block `rank`.
-MATMUX_DEVICE u32 peer_address(u32 address, u32 rank) {
+MATMUX_DEVICE u32 mapa(u32 address, u32 rank) {
   u32 mapped;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
   return mapped;
 }
 
-/// Of 4 or 16 bytes.
+/// Reads 4 or 16 bytes of distributed shared memory.
 template <class T>
 MATMUX_DEVICE T load_from_peer(u32 address) {
   u32 words[sizeof(T) / 4];
@@ -67,8 +67,7 @@ struct Mbarrier {
   }
 
   MATMUX_DEVICE void arrive_at_peer(u32 rank) const {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(peer_address(address, rank))
-                 : "memory");
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(mapa(address, rank)) : "memory");
   }
 
   /// Adds to the bytes that the phase waits for, without arriving.
@@ -76,7 +75,7 @@ struct Mbarrier {
     asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
 
-  MATMUX_DEVICE void arrive_expecting(u32 bytes) const {
+  MATMUX_DEVICE void arrive_expect_tx(u32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
                  : "memory");
   }
@@ -103,43 +102,43 @@ struct Mbarrier {
   }
 };
 
-MATMUX_DEVICE void publish_mbarrier_init() {
+MATMUX_DEVICE void fence_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-/// Barrier 0 is __syncthreads().
-MATMUX_DEVICE void named_barrier(u32 id, u32 threads) {
+/// A named barrier. Number 0 belongs to __syncthreads().
+MATMUX_DEVICE void bar_sync(u32 id, u32 threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-MATMUX_DEVICE void arrive_at_named_barrier(u32 id, u32 threads) {
+MATMUX_DEVICE void bar_arrive(u32 id, u32 threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-/// Meets the whole cluster without waiting for earlier writes to land.
-MATMUX_DEVICE void cluster_meet() {
+/// A barrier for the whole cluster that does not wait for earlier writes to land.
+MATMUX_DEVICE void cluster_sync_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-/// Meets the whole cluster, and shows it what this thread wrote to its own block's shared memory.
+/// A barrier for the whole cluster, which then sees what this thread wrote to its own block's shared memory.
 MATMUX_DEVICE void cluster_sync() {
 #if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
   // The barrier's own release would be a fence across the whole GPU.
   asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
-  cluster_meet();
+  cluster_sync_relaxed();
 #else
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 #endif
 }
 
 template <int kRegisters>
-MATMUX_DEVICE void give_up_registers() {
+MATMUX_DEVICE void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
 template <int kRegisters>
-MATMUX_DEVICE void claim_registers() {
+MATMUX_DEVICE void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-}  // namespace matmux::sm90
+}  // namespace matmux::sm90_sm100

@@ -1,0 +1,115 @@
+// Brings group and block scales from global memory into the pipeline's stages.
+#pragma once
+
+#include "matmux/device/sm90_sm100/pipeline.cuh"
+#include "matmux/device/sm90_sm100/tile_scheduler.cuh"
+#include "matmux/device/sm90_sm100/tma.cuh"
+
+namespace matmux::sm90_sm100 {
+
+/// One of kScaleWarps warps, which fill the scales of successive stages in rotation. Its lanes can copy
+/// scales one by one, so those may have any strides. But its instructions take issue slots from the consumer
+/// warp on the same scheduler, so TMA brings the scales of a wherever they are contiguous along M.
+///
+/// K blocks beyond the end of K hold zeros, and take the last scale. An operand without such scales gets
+/// ones.
+template <StageGeometry G>
+class ScaleLoader {
+ public:
+  MATMUX_DEVICE ScaleLoader(const Params& params, const Pipeline<G>& pipeline, int index)
+      : p_(params), pipeline_(pipeline), steps_to_turn_(index) {
+    if (params.pdl.wait_first) griddepcontrol_wait();
+  }
+
+  MATMUX_DEVICE void load(const Tile& tile) {
+    // More warps than stages could get two phases apart, which a barrier's parity cannot tell apart.
+    const int warps = min(int{kScaleWarps}, pipeline_.stages());
+    if (steps_to_turn_ >= warps) return;
+    const int width = G.tiling.swap ? p_.box_n : G.tiling.n;
+    const int half = width / G.halves;
+    const int line = lane() % kLanesATurn * kGranule;
+    const int n = tile.n + (line < half ? line : line - half);
+    const bool has_b = p_.scales.b.data != nullptr && line < width && n < tile.n_end;
+    const float* of_b = p_.scales.b.at<const float>((n + (line < half ? 0 : tile.n_end)) / kScaleBlock, 0);
+    const int height = max(min(int{G.tiling.m}, tile.m_end - tile.m), 0);
+    const int in_bulk = p_.copies_scales_in_bulk ? height / 4 * 4 : 0;
+
+    float granules[G.k_blocks];
+    u32 turn = 0;
+#pragma unroll 1
+    for (int step = tile.k_begin; step < tile.k_end; ++step, pipeline_.advance()) {
+      if (steps_to_turn_-- > 0) continue;
+      steps_to_turn_ = warps - 1;
+      if (turn == 0) {
+#pragma unroll
+        for (int block = 0; block < G.k_blocks; ++block)
+          granules[block] =
+              has_b ? of_b[k_of(step + lane() / kLanesATurn * warps, block) * p_.scales.b.col_stride] : 1;
+      }
+      if (in_bulk < height) {
+        wait_and_copy(tile.m, in_bulk, height, step);
+      } else {
+        pipeline_.wait_until_empty();
+      }
+      if (in_bulk > 0 && elect_one()) request(tile.m, in_bulk, step);
+#pragma unroll
+      for (int block = 0; block < G.k_blocks; ++block) {
+        if (lane() / kLanesATurn == turn)
+          pipeline_.scales(block)[G.tiling.m + lane() % kLanesATurn] = granules[block];
+      }
+      pipeline_.full().arrive();
+      turn = (turn + 1) % (32 / kLanesATurn);
+    }
+  }
+
+ private:
+  static constexpr int kRowsALane = ceil_div(G.tiling.m, 32);
+  static constexpr int kGranule = G.scale_granule();
+  static constexpr int kBlockDepth = G.block_depth();
+
+  /// The lanes that hold one turn's scales of b. The others hold those of later turns, so that loads are
+  /// rare.
+  static constexpr int kLanesATurn = G.tiling.n / kGranule;
+
+  MATMUX_DEVICE int k_of(int step, int block) const {
+    return min(int(u32(step * G.k_blocks + block) / (kScaleBlock / kBlockDepth)), p_.last_scale_block);
+  }
+
+  /// Rows `first` to `end` of the tile at `m`. They are loaded before the stage is free.
+  MATMUX_DEVICE void wait_and_copy(int m, int first, int end, int step) const {
+    const Strided<const void>& of_a = p_.scales.a;
+    const int rows_left = end - first - int(lane());
+    float rows[G.k_blocks][kRowsALane];
+#pragma unroll
+    for (int block = 0; block < G.k_blocks; ++block) {
+      const float* from = of_a.at<const float>(m + first + lane(), k_of(step, block));
+#pragma unroll
+      for (int i = 0; i < kRowsALane; ++i, from += 32 * of_a.row_stride)
+        rows[block][i] = of_a.data != nullptr && 32 * i < rows_left ? *from : 1;
+    }
+    pipeline_.wait_until_empty();
+#pragma unroll
+    for (int block = 0; block < G.k_blocks; ++block) {
+#pragma unroll
+      for (int i = 0; i < kRowsALane; ++i) {
+        if (32 * i < rows_left) pipeline_.scales(block)[first + lane() + 32 * i] = rows[block][i];
+      }
+    }
+  }
+
+  MATMUX_DEVICE void request(int m, int rows, int step) const {
+    pipeline_.full().expect(G.k_blocks * rows * 4);
+#pragma unroll
+    for (int block = 0; block < G.k_blocks; ++block) {
+      const float* from =
+          static_cast<const float*>(p_.scales.a.data) + m + k_of(step, block) * p_.scales.a.col_stride;
+      bulk_load(shared_address(pipeline_.scales(block)), from, rows * 4, pipeline_.full());
+    }
+  }
+
+  const Params& p_;
+  Pipeline<G> pipeline_;
+  int steps_to_turn_;
+};
+
+}  // namespace matmux::sm90_sm100

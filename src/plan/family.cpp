@@ -1,0 +1,57 @@
+#include "plan/family.hpp"
+
+#include <algorithm>
+
+#include "support/fail.hpp"
+
+namespace matmux {
+
+std::span<const FamilyRules> families() {
+  static const FamilyRules all[] = {sm100_persistent_rules(), sm90_skinny_rules(), sm90_persistent_rules(),
+                                    sm80_general_rules(),     cpu_blocked_rules(), cdna_tiled_rules(),
+                                    metal_matmul2d_rules()};
+  return all;
+}
+
+const FamilyRules& rules_of(Family family) {
+  for (const FamilyRules& rules : families()) {
+    if (rules.family == family) return rules;
+  }
+  fail(ErrorKind::argument, "{} is not a Family", static_cast<int>(family));
+}
+
+std::string_view feature_refusal(const FamilyRules& rules, const Mainloop& loop) {
+  struct Need {
+    bool is_present;
+    Feature feature;
+    std::string_view refusal;
+  };
+  // A new field of the main loop stops this from compiling, until it is either a feature or, like fast_accum
+  // and tf32, a permission that a family may ignore.
+  [[maybe_unused]] const auto& [a, b, gated, fast_accum, tf32] = loop;
+  const Need needs[] = {{loop.block_scaled(), Feature::block_scales, "the family takes no block scales"},
+                        {gated, Feature::gated, "the family takes no gated activation"}};
+  for (const Need& need : needs) {
+    if (need.is_present && std::ranges::find(rules.features, need.feature) == rules.features.end())
+      return need.refusal;
+  }
+  return {};
+}
+
+Store store_of(const Config& config, const Problem& problem) {
+  const FamilyRules& rules = rules_of(config.family);
+  return rules.store != nullptr ? rules.store(config, problem) : Store::rows;
+}
+
+std::string_view backend_of(Family family) { return rules_of(family).backend; }
+
+std::vector<Config> catalogue(const Device& device) {
+  std::vector<Config> configs;
+  for (const FamilyRules& rules : families()) {
+    if (!rules.runs_on(device)) continue;
+    for (const Tiling& tiling : rules.catalogue) configs.push_back({rules.family, tiling});
+  }
+  return configs;
+}
+
+}  // namespace matmux

@@ -120,7 +120,11 @@ BUGS = {
     "no_fence": ("parity);\n    tcgen05_fence_after_sync();", "parity);", "model: a load follows a wait"),
     "wrong_lanes": ("(first_row() << 16)", "0", "model: a warp loads from another's lanes"),
     "assumed_address": ("first_(block.signals().tmem_address)", "first_(0)", "model: columns are outside"),
-    "never_freed": ("(warp == kAllocatingWarp) free", "(false) free", "model: the block exited without"),
+    "never_freed": (
+        "(warp == kAllocatingWarp) tcgen05_dealloc",
+        "(false) tcgen05_dealloc",
+        "model: the block exited without",
+    ),
 }
 
 

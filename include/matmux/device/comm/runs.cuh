@@ -179,7 +179,7 @@ MATMUX_DEVICE void with_bits_of(DType type, const Function& function) {
 /// Runs the epilogue on a run's sums, and gives `emit` the words of the results. `ups()` are the sums that go
 /// with them under swiglu.
 template <int kWidth, class Ups, class Emit>
-MATMUX_DEVICE void finish(const Epilogue<StepsAfterSum>& epilogue, const Run<kWidth>& run, Vec<kWidth> y,
+MATMUX_DEVICE void finish(const Epilogue<OpsAfterSum>& epilogue, const Run<kWidth>& run, Vec<kWidth> y,
                           const Ups& ups, const Emit& emit) {
   const EpilogueParams& p = epilogue.params();
   const Vec<kWidth> residual = p.ops.has_residual ? run.read(p.residual, p.ops.residual) : Vec<kWidth>{};

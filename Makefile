@@ -1,17 +1,20 @@
-.PHONY: build demo test lint format clean
+.PHONY: configure build demo test lint format clean
 
 # The test of the wheel builds the library again, and finds its objects here.
 export CCACHE_DIR ?= $(CURDIR)/build/ccache
 export CXX
 export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
 
-build:
+configure:
 	scripts/setup
 	cmake -S . -B build -G Ninja -DMATMUX_BUILD_PYTHON=ON -DPython_EXECUTABLE="$(CURDIR)/.venv/bin/python" \
 	  -DCUDAToolkit_ROOT="$(CURDIR)/.venv/cuda" --log-level=WARNING
+
+build: configure
 	cmake --build build
 
-demo: build
+demo: configure
+	cmake --build build --target matmux_cli
 	.venv/bin/python examples/demo.py build/matmux
 
 test:

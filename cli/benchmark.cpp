@@ -1,16 +1,17 @@
 #include <algorithm>
 #include <cstdio>
 
-#include "bench/cublaslt.hpp"
-#include "bench/divisor_rule.hpp"
 #include "cli/sweep.hpp"
 #include "support/csv.hpp"
 #include "support/file.hpp"
+#include "tools/cublaslt.hpp"
+#include "tools/divisor_rule.hpp"
 
 namespace matmux::cli {
 namespace {
 
-using namespace bench;
+using namespace timing;
+using namespace tools;
 
 constexpr int kRounds = 7;
 
@@ -31,14 +32,14 @@ struct Peer {
   bool is_vendor = false;
 };
 
-std::optional<Product> fastest_proposal(const Vendor& vendor, const Workload& workload) {
+std::optional<Product> fastest_proposal(const VendorLibrary& vendor, const Workload& workload) {
   std::vector<Product> products = vendor.proposals(workload.operands(Side::peer, 0));
   std::erase_if(products, [&](const Product& product) { return workload.check(product).has_value(); });
   if (products.empty()) return std::nullopt;
-  std::vector<Contender> contenders;
+  std::vector<RecordedCalls> contenders;
   contenders.reserve(products.size());
   for (const Product& product : products) contenders.push_back(workload.record(product, Side::peer));
-  const std::vector<double> times = race(contenders, 3);
+  const std::vector<double> times = time_interleaved(contenders, 3);
   return products[std::min_element(times.begin(), times.end()) - times.begin()];
 }
 
@@ -53,7 +54,7 @@ Peer find_peer(const Context& context, const std::string& against) {
   }
   if (against == "nothing" || context.device().platform != Platform::cuda) return {};
   try {
-    const Vendor vendor = cublaslt(context);
+    const VendorLibrary vendor = cublaslt(context);
     return {vendor.name, std::bind_front(fastest_proposal, vendor), true};
   } catch (const Error& error) {
     fmt::print("{}\n", error.what());
@@ -76,11 +77,11 @@ Problem plain(const Problem& p) {
   return product;
 }
 
-Point measure(Pool& pool, const Problem& problem, std::span<const Mode> modes, const Peer& peer,
+Point measure(OperandPool& pool, const Problem& problem, std::span<const Mode> modes, const Peer& peer,
               double seconds) {
   const Workload workload(pool, problem);
   const Workload peers(pool, peer.is_vendor ? plain(problem) : problem);
-  std::vector<Contender> contenders;
+  std::vector<RecordedCalls> contenders;
   const auto enter = [&](const Product& product, Side side) {
     const Workload& own = side == Side::ours ? workload : peers;
     if (const auto fault = own.check(product))
@@ -97,7 +98,7 @@ Point measure(Pool& pool, const Problem& problem, std::span<const Mode> modes, c
   const std::optional<Product> theirs = peer.product(peers);
   if (theirs) enter(*theirs, Side::peer);
 
-  Point point{problem, race(contenders, kRounds, seconds), std::nullopt};
+  Point point{problem, time_interleaved(contenders, kRounds, seconds), std::nullopt};
   if (theirs) point.peer_us = point.ours_us.back();
   point.ours_us.resize(modes.size());
   return point;
@@ -123,10 +124,10 @@ void print_summary(const std::vector<Point>& points, std::span<const Mode> modes
 
 }  // namespace
 
-int benchmark(const Sweep& sweep, const BenchArguments& arguments, const Choice& choice,
+int benchmark(const Sweep& sweep, const BenchArguments& arguments, const ProblemForm& form,
               const ContextOptions& where) {
   const Context context(where);
-  const std::vector<Problem> problems = problems_of(sweep, kSuiteM, choice, context.device());
+  const std::vector<Problem> problems = problems_of(sweep, kSuiteM, form, context.device());
   context.prepare(problems);
   const Peer peer = find_peer(context, arguments.against);
   const std::span<const Mode> modes(kModes,
@@ -137,7 +138,7 @@ int benchmark(const Sweep& sweep, const BenchArguments& arguments, const Choice&
   for (const Mode& mode : modes) fmt::print(" {:>10}      ", mode.name);
   fmt::print(" kernel\n");
 
-  Pool pool(context, problems.front().a.type);
+  OperandPool pool(context, problems.front().a.type);
   std::vector<Point> points;
   std::string table = "device,dtype,m,n,k,kernel,source,contender,us\n";
   for (const Problem& p : problems) {

@@ -7,12 +7,12 @@
 #include <string>
 #include <vector>
 
-#include "bench/choice.hpp"
-#include "bench/suite.hpp"
+#include "timing/suite.hpp"
+#include "tools/problem_form.hpp"
 
 namespace matmux::cli {
 
-using bench::Choice;
+using tools::ProblemForm;
 
 struct RunArguments {
   std::string a, b, output;
@@ -44,7 +44,7 @@ struct BenchArguments {
 struct TuneArguments {
   std::filesystem::path table;
   std::filesystem::path log;
-  std::size_t shortlist = bench::kShortlist;
+  std::size_t shortlist = TuneOptions{}.shortlist;
 };
 
 struct SelftestArguments {
@@ -52,15 +52,15 @@ struct SelftestArguments {
   bool small = false;
 };
 
-int run(const RunArguments& arguments, const Choice& choice, const ContextOptions& where);
-int explain(const ExplainArguments& arguments, const Choice& choice, const ContextOptions& where);
-int benchmark(const Sweep& sweep, const BenchArguments& arguments, const Choice& choice,
+int run(const RunArguments& arguments, const ProblemForm& form, const ContextOptions& where);
+int explain(const ExplainArguments& arguments, const ProblemForm& form, const ContextOptions& where);
+int benchmark(const Sweep& sweep, const BenchArguments& arguments, const ProblemForm& form,
               const ContextOptions& where);
-int tune(const Sweep& sweep, const TuneArguments& arguments, const Choice& choice,
+int tune(const Sweep& sweep, const TuneArguments& arguments, const ProblemForm& form,
          const ContextOptions& where);
 int fill_cache(const std::string& target_name, const std::filesystem::path& directory, bool is_strict,
-               const Choice& choice);
+               const ProblemForm& form);
 int info(const ContextOptions& where);
-int selftest(const SelftestArguments& arguments, const Choice& choice, const ContextOptions& where);
+int selftest(const SelftestArguments& arguments, const ProblemForm& form, const ContextOptions& where);
 
 }  // namespace matmux::cli

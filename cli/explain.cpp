@@ -2,8 +2,8 @@
 
 #include <map>
 
-#include "bench/plan_json.hpp"
 #include "cli/commands.hpp"
+#include "tools/plan_json.hpp"
 
 namespace matmux::cli {
 namespace {
@@ -44,8 +44,8 @@ void print_text(const Problem& problem, const Device& device, const Plan& chosen
 
 }  // namespace
 
-int explain(const ExplainArguments& arguments, const Choice& choice, const ContextOptions& where) {
-  const Problem problem = choice.problem(arguments.m, arguments.n, arguments.k);
+int explain(const ExplainArguments& arguments, const ProblemForm& form, const ContextOptions& where) {
+  const Problem problem = form.problem(arguments.m, arguments.n, arguments.k);
   // With a target, the context only gathers the tuning rows, and need not wake a GPU.
   ContextOptions options = where;
   if (!arguments.target.empty()) options.device = "cpu";
@@ -53,7 +53,7 @@ int explain(const ExplainArguments& arguments, const Choice& choice, const Conte
   const Device& device = arguments.target.empty() ? context.device() : target(arguments.target);
   const Plan chosen = plan(problem, device, context.tuning());
   if (arguments.json) {
-    fmt::print("{}\n", bench::plan_json(problem, device, chosen));
+    fmt::print("{}\n", tools::plan_json(problem, device, chosen));
   } else {
     print_text(problem, device, chosen, arguments.all);
   }

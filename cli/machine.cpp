@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "bench/selftest.hpp"
 #include "cli/commands.hpp"
 #include "cli/progress.hpp"
+#include "verify/selftest.hpp"
 
 namespace matmux::cli {
 namespace {
@@ -37,9 +37,9 @@ bool can_write_in(std::filesystem::path directory) {
 }  // namespace
 
 int fill_cache(const std::string& target_name, const std::filesystem::path& directory, bool is_strict,
-               const Choice& choice) {
+               const ProblemForm& form) {
   const Device& device = target(target_name);
-  const Problem like = choice.problem(4096, 4096, 16384);
+  const Problem like = form.problem(4096, 4096, 16384);
   const auto progress = [](std::size_t done, std::size_t total) { show_progress("compiled", done, total); };
   int slowed = 0;
   std::function<void(std::string_view)> count;
@@ -87,15 +87,15 @@ int info(const ContextOptions& where) {
   return 0;
 }
 
-int selftest(const SelftestArguments& arguments, const Choice& choice, const ContextOptions& where) {
+int selftest(const SelftestArguments& arguments, const ProblemForm& form, const ContextOptions& where) {
   const Context context(where);
   std::vector<Config> configs =
       arguments.all ? catalogue(context.device()) : sample(catalogue(context.device()));
-  if (const std::optional<Config> forced = choice.forced()) configs = {*forced};
+  if (const std::optional<Config> forced = form.forced()) configs = {*forced};
 
   const auto progress = [](std::size_t done, std::size_t total) { show_progress("checked", done, total); };
   int failed = 0;
-  for (const bench::Verdict& verdict : bench::selftest(context, configs, arguments.small, progress)) {
+  for (const verify::Verdict& verdict : verify::selftest(context, configs, arguments.small, progress)) {
     fmt::print("{:<5}{} ({} calls)\n", verdict.faults.empty() ? "ok" : "FAIL", name_of(verdict.config),
                verdict.calls);
     for (const std::string& fault : verdict.faults) fmt::print("     {}\n", fault);

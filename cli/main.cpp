@@ -58,30 +58,30 @@ class CommandLine {
     app->add_option("--tuning", where_.tuning_table, "A table written by `tune`");
   }
   void add_config(CLI::App* app) {
-    app->add_option("--config", choice_.config, "Force a kernel, named as `explain` does");
+    app->add_option("--config", form_.config, "Force a kernel, named as `explain` does");
   }
 
   void add_types(CLI::App* app, const std::string& input_help) {
-    app->add_option("--dtype", choice_.dtype, input_help);
-    app->add_option("--out-dtype", choice_.out_dtype, "bf16, f16, f32, an FP8 type, or i32 for i8");
-    app->add_option("--activation", choice_.activation, "relu, gelu, gelu_tanh, silu or swiglu");
-    app->add_flag("--fast-accum", choice_.fast_accum, "Let FP8 sums stay in the short accumulator");
-    app->add_flag("--tf32", choice_.tf32, "Let FP32 be rounded to TF32");
+    app->add_option("--dtype", form_.dtype, input_help);
+    app->add_option("--out-dtype", form_.out_dtype, "bf16, f16, f32, an FP8 type, or i32 for i8");
+    app->add_option("--activation", form_.activation, "relu, gelu, gelu_tanh, silu or swiglu");
+    app->add_flag("--fast-accum", form_.fast_accum, "Let FP8 sums stay in the short accumulator");
+    app->add_flag("--tf32", form_.tf32, "Let FP32 be rounded to TF32");
   }
 
   /// For a problem that has no files.
   void add_types(CLI::App* app) {
     add_types(app, "e4m3 (the default), e5m2, e4m3fnuz, e5m2fnuz, bf16, f16, f32 or i8");
-    app->add_option("--scales", choice_.scales, "tensor, channel, token (with channel) or block (with group)")
+    app->add_option("--scales", form_.scales, "tensor, channel, token (with channel) or block (with group)")
         ->transform(CLI::IsMember({"tensor", "channel", "token", "block"}, CLI::ignore_case).description(""));
-    app->add_flag("--bias", choice_.has_bias, "With a bias");
-    app->add_flag("--residual", choice_.has_residual, "With a residual");
-    app->add_flag("--b-kn", choice_.b_is_k_by_n, "b is stored (K,N), and not (N,K)");
+    app->add_flag("--bias", form_.has_bias, "With a bias");
+    app->add_flag("--residual", form_.has_residual, "With a residual");
+    app->add_flag("--b-kn", form_.b_is_k_by_n, "b is stored (K,N), and not (N,K)");
   }
 
   void add_planning(CLI::App* app) {
     add_config(app);
-    app->add_option("--split-k", choice_.split_k, "The most pieces to cut K into");
+    app->add_option("--split-k", form_.split_k, "The most pieces to cut K into");
     add_tuning(app);
     add_device(app);
   }
@@ -98,7 +98,7 @@ class CommandLine {
   void declare_run() {
     CLI::App* app =
         command("run", "Multiply two files: C = activation(scale_a * scale_b * (A @ B) + bias) + residual",
-                [this] { return run(run_, choice_, where_); });
+                [this] { return run(run_, form_, where_); });
     app->add_option("A", run_.a, "(M,K), as FILE.npy or FILE.safetensors:NAME")->required();
     app->add_option("B", run_.b, "(K,N), likewise")->required();
     app->add_option("-o,--output", run_.output, "FILE.npy or FILE.safetensors[:NAME]")->required();
@@ -116,7 +116,7 @@ class CommandLine {
 
   void declare_explain() {
     CLI::App* app = command("explain", "Show the plan for a problem, and the candidates that lost",
-                            [this] { return explain(explain_, choice_, where_); });
+                            [this] { return explain(explain_, form_, where_); });
     app->add_option("M", explain_.m)->required();
     app->add_option("N", explain_.n)->required();
     app->add_option("K", explain_.k)->required();
@@ -131,7 +131,7 @@ class CommandLine {
 
   void declare_timing() {
     CLI::App* app = command("bench", "Time matmux beside the vendor's library",
-                            [this] { return benchmark(sweep_, bench_, choice_, where_); });
+                            [this] { return benchmark(sweep_, bench_, form_, where_); });
     add_sweep(app);
     app->add_option("--csv", bench_.csv, "Also write every time to this file");
     app->add_option("--against", bench_.against,
@@ -143,7 +143,7 @@ class CommandLine {
     add_planning(app);
 
     app = command("tune", "Search for the fastest configs, and write a tuning table",
-                  [this] { return tune(sweep_, tune_, choice_, where_); });
+                  [this] { return tune(sweep_, tune_, form_, where_); });
     add_sweep(app);
     app->add_option("-o,--output", tune_.table, "The table to make or add to")->required();
     app->add_option("--shortlist", tune_.shortlist, "How many of the cost model's best to time")
@@ -155,7 +155,7 @@ class CommandLine {
 
   void declare_machine() {
     CLI::App* app = command("precompile", "Fill a kernel cache, with no GPU needed",
-                            [this] { return fill_cache(target_, directory_, is_strict_, choice_); });
+                            [this] { return fill_cache(target_, directory_, is_strict_, form_); });
     app->add_option("--target", target_, "One of " + target_names())->required();
     app->add_option("--dir", directory_, "The cache to fill")->required();
     app->add_flag("--strict", is_strict_, "Fail if a kernel spills registers or has serialised wgmma");
@@ -167,7 +167,7 @@ class CommandLine {
     add_device(app);
 
     app = command("selftest", "Check every kernel family against a reference",
-                  [this] { return selftest(selftest_, choice_, where_); });
+                  [this] { return selftest(selftest_, form_, where_); });
     app->add_flag("--all", selftest_.all, "Every config, and not a few of each family");
     app->add_flag("--small", selftest_.small, "Small shapes only, as for a sanitizer");
     add_config(app);
@@ -177,7 +177,7 @@ class CommandLine {
   CLI::App app_{"matmux: matrix multiplication for LLM inference", "matmux"};
   int status_ = 0;
   ContextOptions where_;
-  Choice choice_;
+  ProblemForm form_;
   RunArguments run_;
   ExplainArguments explain_;
   Sweep sweep_;

@@ -132,10 +132,10 @@ class Extras {
 
 }  // namespace
 
-int run(const RunArguments& arguments, const Choice& choice, const ContextOptions& where) {
+int run(const RunArguments& arguments, const ProblemForm& form, const ContextOptions& where) {
   const Output output(arguments);
   const std::optional<DType> dtype =
-      choice.dtype.empty() ? std::nullopt : std::optional(parse_dtype(choice.dtype));
+      form.dtype.empty() ? std::nullopt : std::optional(parse_dtype(form.dtype));
   const Input a(read_tensor(TensorPath::parse(arguments.a)), dtype);
   const Input b(read_tensor(TensorPath::parse(arguments.b)), dtype);
   check_agreement(a, b, arguments.transpose_b);
@@ -148,20 +148,20 @@ int run(const RunArguments& arguments, const Choice& choice, const ContextOption
                                                 arguments.transpose_b, arguments.transpose_b),
                         .bias = extras.matrix(arguments.bias, "--bias"),
                         .residual = extras.matrix(arguments.residual, "--residual"),
-                        .activation = parse_activation(choice.activation),
+                        .activation = parse_activation(form.activation),
                         .out_scale = extras.scale(arguments.out_scale, "--out-scale", 1, false),
-                        .split_k = choice.split_k,
-                        .fast_accum = choice.fast_accum,
-                        .tf32 = choice.tf32,
+                        .split_k = form.split_k,
+                        .fast_accum = form.fast_accum,
+                        .tf32 = form.tf32,
                         .epilogue = arguments.epilogue,
-                        .config = choice.forced()};
+                        .config = form.forced()};
 
   const bool has_steps = options.activation != Activation::none ||
                          !(arguments.scale_a + arguments.scale_b + arguments.bias + arguments.residual +
                            arguments.out_scale + arguments.epilogue)
                               .empty();
   const DType out_type =
-      choice.out_dtype.empty() ? output.default_type(a.type(), has_steps) : parse_dtype(choice.out_dtype);
+      form.out_dtype.empty() ? output.default_type(a.type(), has_steps) : parse_dtype(form.out_dtype);
   const std::int64_t n = arguments.transpose_b ? b.view().rows : b.view().cols;
   View c{nullptr, out_type, a.view().rows, options.activation == Activation::swiglu ? n / 2 : n};
   const std::size_t bytes = static_cast<std::size_t>(c.rows * c.cols) * size_of(out_type);

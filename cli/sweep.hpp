@@ -2,19 +2,19 @@
 
 #include <span>
 
-#include "bench/suite.hpp"
 #include "cli/commands.hpp"
 #include "support/fail.hpp"
 #include "support/text.hpp"
+#include "timing/suite.hpp"
 
 namespace matmux::cli {
 
 /// What the sweep leaves open is the suite's shapes and `default_ms`.
 inline std::vector<Problem> problems_of(const Sweep& sweep, std::span<const std::int64_t> default_ms,
-                                        const Choice& choice, const Device& device) {
-  if (!sweep.mnk.empty()) return {choice.problem(sweep.mnk[0], sweep.mnk[1], sweep.mnk[2])};
+                                        const ProblemForm& form, const Device& device) {
+  if (!sweep.mnk.empty()) return {form.problem(sweep.mnk[0], sweep.mnk[1], sweep.mnk[2])};
 
-  std::vector<bench::Shape> shapes;
+  std::vector<timing::Shape> shapes;
   for (const std::string& text : sweep.shapes) {
     const std::string lower = lowercase(text);
     const auto parts = split(lower, 'x');
@@ -24,8 +24,8 @@ inline std::vector<Problem> problems_of(const Sweep& sweep, std::span<const std:
       fail(ErrorKind::argument, "--shape must be NxK, such as 4096x14336, but it is '{}'", text);
     shapes.push_back({*n, *k});
   }
-  if (shapes.empty()) shapes.assign(bench::kSuiteShapes.begin(), bench::kSuiteShapes.end());
-  return choice.problems(shapes, sweep.ms.empty() ? bench::worth_timing(default_ms, device) : sweep.ms);
+  if (shapes.empty()) shapes.assign(timing::kSuiteShapes.begin(), timing::kSuiteShapes.end());
+  return form.problems(shapes, sweep.ms.empty() ? timing::worth_timing(default_ms, device) : sweep.ms);
 }
 
 }  // namespace matmux::cli

@@ -5,13 +5,13 @@ include(GoogleTest)
 file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(matmux_tests ${test_sources})
 target_compile_options(matmux_tests PRIVATE -O1)
-target_link_libraries(matmux_tests PRIVATE matmux_bench matmux_highway GTest::gmock GTest::gtest_main)
+target_link_libraries(matmux_tests PRIVATE matmux_tools matmux_highway GTest::gmock GTest::gtest_main)
 
 set(own_cache "MATMUX_CACHE_DIR=${PROJECT_BINARY_DIR}/kernel-cache")
 gtest_discover_tests(matmux_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES ENVIRONMENT "${own_cache}")
 
-matmux_add_fused_executable(fused_tests fused_test.cu INCLUDES "${PROJECT_SOURCE_DIR}"
-                            LIBRARIES matmux_bench GTest::gmock GTest::gtest_main)
+matmux_add_fused_executable(fused_tests fused_test.cu INCLUDES "${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/src"
+                            LIBRARIES matmux_tools GTest::gmock GTest::gtest_main)
 if(TARGET fused_tests)
   gtest_discover_tests(fused_tests DISCOVERY_MODE PRE_TEST PROPERTIES ENVIRONMENT "${own_cache}")
   add_test(NAME example_kv_cache COMMAND kv_cache)

@@ -4,22 +4,23 @@
 #include <random>
 #include <thread>
 
-#include "bench/selftest.hpp"
 #include "tests/fixtures.hpp"
+#include "verify/selftest.hpp"
 
 namespace matmux::test {
 namespace {
 
-using bench::element;
-using bench::Placement;
-using bench::Scaling;
+using verify::element;
+using verify::Placement;
+using verify::Scaling;
 
 class Correctness : public OnEachDevice {
  protected:
   std::optional<std::string> fault_in(const Case& spec) { return Trial(context(), adapted(spec)).run(); }
 
-  Mirrored times_transposed(const Mirrored& a, const Mirrored& weight, const Options& options = {}) {
-    Mirrored c(context(), DType::f32, a.device().rows, weight.device().rows);
+  MirroredMatrix times_transposed(const MirroredMatrix& a, const MirroredMatrix& weight,
+                                  const Options& options = {}) {
+    MirroredMatrix c(context(), DType::f32, a.device().rows, weight.device().rows);
     matmul(c.device(), a.device(), weight.device().transposed(), context(), options);
     c.download();
     return c;
@@ -30,7 +31,7 @@ MATMUX_ON_EACH_DEVICE(Correctness);
 
 TEST_P(Correctness, EveryConfigInTheCatalogue) {
   const std::vector<Config> configs = catalogue(context().device());
-  for (const bench::Verdict& verdict : bench::selftest(context(), configs, is_on_a_model())) {
+  for (const verify::Verdict& verdict : verify::selftest(context(), configs, is_on_a_model())) {
     EXPECT_THAT(verdict.faults, testing::IsEmpty()) << name_of(verdict.config);
   }
 }
@@ -56,7 +57,7 @@ TEST_P(Correctness, EmptyProblems) {
                       .residual = DType::bf16}),
             kRight);
 
-  Mirrored c(context(), DType::f32, 2, 2);
+  MirroredMatrix c(context(), DType::f32, 2, 2);
   matmul(c.device(), {nullptr, narrow(), 2, 0}, {nullptr, narrow(), 0, 2}, context());
   c.download();
   EXPECT_EQ(element(c.host(), 1, 1), 0);
@@ -88,12 +89,12 @@ TEST_P(Correctness, PartialScaleBlocks) {
 }
 
 TEST_P(Correctness, GroupScalesInEitherOrder) {
-  const Mirrored a = matrix(narrow(), 4, 512, [](auto, auto k) { return k % 128 <= k / 128 ? 1 : 0; });
-  const Mirrored weight = matrix(narrow(), 8, 512, [](auto, auto) { return 1; });
+  const MirroredMatrix a = matrix(narrow(), 4, 512, [](auto, auto k) { return k % 128 <= k / 128 ? 1 : 0; });
+  const MirroredMatrix weight = matrix(narrow(), 8, 512, [](auto, auto) { return 1; });
   for (const bool is_column_major : {false, true}) {
-    Mirrored scales(context(), DType::f32, 4, 4, {.transposed = is_column_major});
+    MirroredMatrix scales(context(), DType::f32, 4, 4, {.transposed = is_column_major});
     scales.fill([](auto row, auto group) { return float(1 << (4 * row + group)); });
-    Mirrored c = times_transposed(a, weight, {.scale_a = scales.device()});
+    MirroredMatrix c = times_transposed(a, weight, {.scale_a = scales.device()});
     for (int row = 0; row < 4; ++row)
       EXPECT_EQ(element(c.host(), row, 7), (1 + 2 * 2 + 3 * 4 + 4 * 8) << 4 * row);
   }
@@ -101,8 +102,8 @@ TEST_P(Correctness, GroupScalesInEitherOrder) {
 
 TEST_P(Correctness, Fp8OutputIsScaledSaturatesAndKeepsNan) {
   if (!takes(narrow(), DType::e4m3)) GTEST_SKIP() << "the device has no e4m3 output";
-  const Mirrored eights = matrix(narrow(), 8, 16, [](auto row, auto) { return row == 7 ? NAN : 8; });
-  Mirrored c(context(), DType::e4m3, 8, 8);
+  const MirroredMatrix eights = matrix(narrow(), 8, 16, [](auto row, auto) { return row == 7 ? NAN : 8; });
+  MirroredMatrix c(context(), DType::e4m3, 8, 8);
   for (const auto& [out_scale, wanted] : {std::pair(0.25, 256), std::pair(1.0, 448), std::pair(-9.0, -448)}) {
     matmul(c.device(), eights.device(), eights.device().transposed(), context(),
            {.activation = Activation::relu, .out_scale = out_scale});
@@ -114,8 +115,9 @@ TEST_P(Correctness, Fp8OutputIsScaledSaturatesAndKeepsNan) {
 
 TEST_P(Correctness, TheLongestIntegerSumIsExact) {
   if (!takes(DType::i8, DType::i32)) GTEST_SKIP() << "the device takes no i8";
-  const Mirrored a = matrix(DType::i8, 3, kMaxIntegerK, [](auto, auto k) { return k == 0 ? -127 : -128; });
-  Mirrored c(context(), DType::i32, 3, 3);
+  const MirroredMatrix a =
+      matrix(DType::i8, 3, kMaxIntegerK, [](auto, auto k) { return k == 0 ? -127 : -128; });
+  MirroredMatrix c(context(), DType::i32, 3, 3);
   for (const std::optional<int> split_k : {std::optional(1), std::optional<int>()}) {
     matmul(c.device(), a.device(), a.device().transposed(), context(), {.split_k = split_k});
     c.download();
@@ -125,8 +127,9 @@ TEST_P(Correctness, TheLongestIntegerSumIsExact) {
 
 TEST_P(Correctness, Fp32IsNotRoundedUnlessAsked) {
   const float fine = 1 + 0x1p-20F;
-  Mirrored c = times_transposed(matrix(DType::f32, 300, 64, [&](auto, auto k) { return k == 9 ? fine : 0; }),
-                                matrix(DType::f32, 300, 64, [](auto, auto) { return 1; }));
+  MirroredMatrix c =
+      times_transposed(matrix(DType::f32, 300, 64, [&](auto, auto k) { return k == 9 ? fine : 0; }),
+                       matrix(DType::f32, 300, 64, [](auto, auto) { return 1; }));
   EXPECT_EQ(element(c.host(), 299, 299), fine);
 }
 
@@ -152,11 +155,11 @@ TEST_P(Correctness, EveryCodeOfEveryNarrowTypeIsReadExactly) {
   for (const DType type : kInputDTypes) {
     if (size_of(type) > 2 || !takes(type)) continue;
     const std::int64_t codes = std::int64_t{1} << (8 * size_of(type));
-    Mirrored weight = matrix(type, codes, 32, [](auto, auto) { return 0; });
+    MirroredMatrix weight = matrix(type, codes, 32, [](auto, auto) { return 0; });
     for (std::int64_t code = 0; code < codes; ++code)
       std::memcpy(weight.host().address(code, code % 32), &code, size_of(type));
     context().upload(weight.device_allocation(), weight.bytes().data(), weight.bytes().size());
-    Mirrored c = times_transposed(matrix(type, 1, 32, [](auto, auto) { return 1; }), weight);
+    MirroredMatrix c = times_transposed(matrix(type, 1, 32, [](auto, auto) { return 1; }), weight);
     for (std::int64_t code = 0; code < codes; ++code) {
       ASSERT_THAT(element(c.host(), 0, code),
                   testing::NanSensitiveDoubleEq(element(weight.host(), code, code % 32) + 0.0))
@@ -166,9 +169,9 @@ TEST_P(Correctness, EveryCodeOfEveryNarrowTypeIsReadExactly) {
 }
 
 TEST_P(Correctness, ANanSpoilsOnlyItsOwnRow) {
-  const Mirrored a =
+  const MirroredMatrix a =
       matrix(narrow(), 5, 256, [](auto row, auto col) { return row == 2 && col == 200 ? NAN : 1; });
-  Mirrored c = times_transposed(a, matrix(narrow(), 24, 256, [](auto, auto) { return 1; }));
+  MirroredMatrix c = times_transposed(a, matrix(narrow(), 24, 256, [](auto, auto) { return 1; }));
   for (int i = 0; i < 5 * 24; ++i)
     EXPECT_THAT(element(c.host(), i / 24, i % 24), testing::NanSensitiveDoubleEq(i / 24 == 2 ? NAN : 256));
 }
@@ -176,8 +179,8 @@ TEST_P(Correctness, ANanSpoilsOnlyItsOwnRow) {
 TEST_P(Correctness, ALargeFirstProductDoesNotSwallowTheRest) {
   const auto value = [](std::int64_t, std::int64_t k) { return k == 0 ? 256 : 1; };
   for (const std::int64_t m : {1, 512}) {
-    Mirrored c = times_transposed(matrix(narrow(), m, 16384, value), matrix(narrow(), 128, 16384, value),
-                                  {.split_k = 1});
+    MirroredMatrix c = times_transposed(matrix(narrow(), m, 16384, value),
+                                        matrix(narrow(), 128, 16384, value), {.split_k = 1});
     EXPECT_NEAR(element(c.host(), m - 1, 127), 81919, 81919 * 0.002);
   }
 }
@@ -187,12 +190,12 @@ TEST_P(Correctness, LongPositiveSumsKeepTheirPrecision) {
   const auto uniform = [&](std::int64_t, std::int64_t) {
     return std::uniform_real_distribution<float>()(random);
   };
-  Mirrored a = matrix(narrow(), 16, 16384, uniform);
-  Mirrored weight = matrix(narrow(), 16, 16384, uniform);
-  Mirrored c = times_transposed(a, weight, {.split_k = 1});
+  MirroredMatrix a = matrix(narrow(), 16, 16384, uniform);
+  MirroredMatrix weight = matrix(narrow(), 16, 16384, uniform);
+  MirroredMatrix c = times_transposed(a, weight, {.split_k = 1});
   for (int i = 0; i < 16 * 16; ++i) {
     const double exact =
-        bench::dot(bench::row_of(a.host(), i / 16), bench::row_of(weight.host(), i % 16)).value;
+        verify::dot(verify::row_of(a.host(), i / 16), verify::row_of(weight.host(), i % 16)).value;
     EXPECT_NEAR(element(c.host(), i / 16, i % 16), exact, exact * 6e-4);
   }
 }
@@ -202,8 +205,9 @@ TEST_P(Correctness, LongPositiveSumsKeepTheirPrecision) {
 TEST_P(Correctness, TheWorstCaseOfAShortAccumulatorIsWithinTheStatedBound) {
   constexpr double bound = 136 * 0x1p-13;
   for (const std::int64_t m : {1, 200}) {
-    Mirrored a = matrix(narrow(), m, 1024, [](auto, auto k) { return k % 128 == 0 ? 128 : 0.875F; });
-    Mirrored weight = matrix(narrow(), 64, 1024, [](auto, auto k) { return k % 128 == 0 ? 64 : 1.125F; });
+    MirroredMatrix a = matrix(narrow(), m, 1024, [](auto, auto k) { return k % 128 == 0 ? 128 : 0.875F; });
+    MirroredMatrix weight =
+        matrix(narrow(), 64, 1024, [](auto, auto k) { return k % 128 == 0 ? 64 : 1.125F; });
     const double exact = 8 * (128 * 64 + 127 * 0.875 * 1.125);
     EXPECT_NEAR(element(times_transposed(a, weight).host(), m - 1, 63), exact, exact * bound);
   }
@@ -213,10 +217,10 @@ TEST_P(Correctness, AHugeScaleAndATinyOneDoNotOverflowOnTheWay) {
   const auto ones = [](auto, auto) { return 1; };
   for (const std::int64_t m : {1, 2, 300}) {
     for (const float of_a : {0x1p123F, 0x1p-123F}) {
-      const Mirrored tokens = matrix(DType::f32, m, 1, [&](auto, auto) { return of_a; });
-      const Mirrored channels = matrix(DType::f32, 1, 40, [&](auto, auto) { return 1 / of_a; });
-      Mirrored c = times_transposed(matrix(narrow(), m, 256, ones), matrix(narrow(), 40, 256, ones),
-                                    {.scale_a = tokens.device(), .scale_b = channels.device()});
+      const MirroredMatrix tokens = matrix(DType::f32, m, 1, [&](auto, auto) { return of_a; });
+      const MirroredMatrix channels = matrix(DType::f32, 1, 40, [&](auto, auto) { return 1 / of_a; });
+      MirroredMatrix c = times_transposed(matrix(narrow(), m, 256, ones), matrix(narrow(), 40, 256, ones),
+                                          {.scale_a = tokens.device(), .scale_b = channels.device()});
       EXPECT_EQ(element(c.host(), m - 1, 39), 256) << m << " rows, scale " << of_a;
     }
   }
@@ -224,13 +228,14 @@ TEST_P(Correctness, AHugeScaleAndATinyOneDoNotOverflowOnTheWay) {
 
 TEST_P(Correctness, OneTokenIsScaledAsItIsAmongOthers) {
   const auto value = [](std::int64_t row, std::int64_t k) { return float((row + k * k) % 7 - 3); };
-  const Mirrored weight = matrix(narrow(), 64, 256, value);
-  const Mirrored channels = matrix(DType::f32, 1, 64, [](auto, auto n) { return 0.013F * float(n + 1); });
+  const MirroredMatrix weight = matrix(narrow(), 64, 256, value);
+  const MirroredMatrix channels =
+      matrix(DType::f32, 1, 64, [](auto, auto n) { return 0.013F * float(n + 1); });
   const auto first_row_of = [&](std::int64_t m) {
-    const Mirrored tokens = matrix(DType::f32, m, 1, [](auto, auto) { return 0.37F; });
-    Mirrored c = times_transposed(matrix(narrow(), m, 256, value), weight,
-                                  {.scale_a = tokens.device(), .scale_b = channels.device()});
-    return bench::row_of(c.host(), 0);
+    const MirroredMatrix tokens = matrix(DType::f32, m, 1, [](auto, auto) { return 0.37F; });
+    MirroredMatrix c = times_transposed(matrix(narrow(), m, 256, value), weight,
+                                        {.scale_a = tokens.device(), .scale_b = channels.device()});
+    return verify::row_of(c.host(), 0);
   };
   EXPECT_EQ(first_row_of(1), first_row_of(2));
 }
@@ -239,8 +244,9 @@ TEST_P(Correctness, MoreThanTwoToTheThirtyOneElements) {
   if (is_on_a_model()) GTEST_SKIP() << "too large for a software model";
   constexpr std::int64_t m = 32769;
   constexpr std::int64_t n = 65536;
-  const Mirrored a = matrix(narrow(), m, 16, [](auto row, auto k) { return k == 3 ? float(row % 7) : 0; });
-  const Mirrored weight = matrix(narrow(), n, 16, [](auto col, auto) { return float(col % 5); });
+  const MirroredMatrix a =
+      matrix(narrow(), m, 16, [](auto row, auto k) { return k == 3 ? float(row % 7) : 0; });
+  const MirroredMatrix weight = matrix(narrow(), n, 16, [](auto col, auto) { return float(col % 5); });
   const Buffer memory = context().allocate(m * n * sizeof(Bf16));
   const View c{memory.get(), DType::bf16, m, n};
   matmul(c, a.device(), weight.device().transposed(), context());
@@ -293,9 +299,9 @@ TEST_P(Correctness, TheSameCallGivesTheSameBitsAtEveryPdlLevel) {
 }
 
 TEST_P(Correctness, AReplayReadsNewScales) {
-  Mirrored one = matrix(narrow(), 8, 16, [](auto, auto) { return 1; });
-  Mirrored scale(context(), DType::f32, 1, 1);
-  Mirrored c(context(), DType::f16, 8, 8);
+  MirroredMatrix one = matrix(narrow(), 8, 16, [](auto, auto) { return 1; });
+  MirroredMatrix scale(context(), DType::f32, 1, 1);
+  MirroredMatrix c(context(), DType::f16, 8, 8);
   const Replay replay = context().record([&](Stream stream) {
     matmul(c.device(), one.device(), one.device().transposed(), context(),
            {.scale_a = scale.device(), .scale_b = 0.5, .stream = stream});

@@ -10,17 +10,17 @@
 #include <optional>
 #include <string>
 
-#include "bench/ability.hpp"
 #include "matmux/matmux.hpp"
+#include "verify/supported_types.hpp"
 
 namespace matmux::test {
 
-using bench::Case;
-using bench::Mirrored;
-using bench::Trial;
-using bench::Values;
 using testing::AllOf;
 using testing::HasSubstr;
+using verify::Case;
+using verify::MirroredMatrix;
+using verify::Trial;
+using verify::Values;
 
 inline const std::optional<std::string> kRight = std::nullopt;
 
@@ -68,18 +68,22 @@ class DeviceTest : public testing::Test {
   [[nodiscard]] const Context& context() const { return *context_; }
 
   [[nodiscard]] bool takes(DType input, DType output = DType::f32) const {
-    return bench::takes(context().device(), input, output);
+    return verify::supports_types(context().device(), input, output);
   }
 
   /// e4m3, or what the device takes in its place.
-  [[nodiscard]] DType narrow() const { return bench::input_like(DType::e4m3, context().device()); }
+  [[nodiscard]] DType narrow() const {
+    return verify::nearest_supported_input(DType::e4m3, context().device());
+  }
 
-  [[nodiscard]] Case adapted(const Case& spec) const { return bench::adapted(spec, context().device()); }
+  [[nodiscard]] Case adapted(const Case& spec) const {
+    return verify::with_supported_types(spec, context().device());
+  }
 
   /// A row-major matrix on the device.
-  Mirrored matrix(DType type, std::int64_t rows, std::int64_t cols,
-                  const std::function<float(std::int64_t, std::int64_t)>& value) const {
-    Mirrored made(context(), type, rows, cols);
+  MirroredMatrix matrix(DType type, std::int64_t rows, std::int64_t cols,
+                        const std::function<float(std::int64_t, std::int64_t)>& value) const {
+    MirroredMatrix made(context(), type, rows, cols);
     made.fill(value);
     return made;
   }

@@ -14,7 +14,7 @@ struct HookCase {
 
 /// Swapped and not, each kind of store and of split, swiglu, and what only the reducer can give to lambdas.
 inline std::vector<HookCase> hook_cases() {
-  using bench::Scaling;
+  using verify::Scaling;
   constexpr Values exact = Values::small_integers;
   return {
       {{.m = 19, .n = 264, .k = 2100, .values = exact, .bias = DType::f32},
@@ -50,7 +50,7 @@ inline std::vector<HookCase> hook_cases() {
 
 /// The maps under test compute v * 2 + row - col.
 inline void expect_shifted(Trial& trial) {
-  trial.expect_mapped([](std::int64_t row, std::int64_t col, const bench::Expected& v) {
+  trial.expect_mapped([](std::int64_t row, std::int64_t col, const verify::Expected& v) {
     return v.times(2).plus(double(row - col));
   });
 }
@@ -74,7 +74,7 @@ class Visits {
   }
 
  private:
-  Mirrored counts_;
+  MirroredMatrix counts_;
 };
 
 }  // namespace matmux::test

@@ -50,7 +50,7 @@ TEST_F(PlainLambdas, TextIsRefusedOnTheCpu) {
 }
 
 TEST_F(SourceText, MapThenSinkSeeEachElementOnce) {
-  const Mirrored two = matrix(DType::f16, 1, 512, [](auto, auto) { return 2; });
+  const MirroredMatrix two = matrix(DType::f16, 1, 512, [](auto, auto) { return 2; });
   for (const HookCase& hook_case : hook_cases()) {
     Trial trial(context(), hook_case.spec);
     SCOPED_TRACE(describe(trial.problem()));

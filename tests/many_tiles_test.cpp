@@ -6,7 +6,7 @@
 namespace matmux::test {
 namespace {
 
-using bench::Scaling;
+using verify::Scaling;
 
 class ManyTiles : public DeviceTest {
  protected:
@@ -25,7 +25,7 @@ class ManyTiles : public DeviceTest {
     for (const Config& config : catalogue(context().device())) {
       const Problem problem = trial.problem({.config = config});
       if ((config.tiling.turns || sharing.contains(name_of(config))) &&
-          bench::serves(problem, context().device()))
+          verify::has_kernel(problem, context().device()))
         problems.push_back(problem);
     }
     ASSERT_GE(problems.size(), 6);

@@ -3,12 +3,12 @@
 #include <random>
 #include <set>
 
-#include "bench/choice.hpp"
-#include "bench/divisor_rule.hpp"
-#include "bench/suite.hpp"
 #include "matmux/device/common/tile_order.hpp"
 #include "matmux/shortlist.hpp"
 #include "tests/fixtures.hpp"
+#include "timing/suite.hpp"
+#include "tools/divisor_rule.hpp"
+#include "tools/problem_form.hpp"
 
 namespace matmux::test {
 namespace {
@@ -32,8 +32,8 @@ TEST(Planner, EveryTargetPlansTheSuiteOrSaysWhyNot) {
                   HasSubstr("no kernel for " + known.device.name));
       continue;
     }
-    for (const auto [n, k] : bench::kSuiteShapes) {
-      for (const std::int64_t m : bench::kSuiteM) {
+    for (const auto [n, k] : timing::kSuiteShapes) {
+      for (const std::int64_t m : timing::kSuiteM) {
         EXPECT_EQ(backend_of(plan(fp8(m, n, k), known.device).config.family), backends.at(known.name));
       }
     }
@@ -42,7 +42,7 @@ TEST(Planner, EveryTargetPlansTheSuiteOrSaysWhyNot) {
 
 TEST(Planner, TablesCoverEveryMOfTheLlamaShapes) {
   for (const char* name : {"h100", "h200"}) {
-    for (const auto [n, k] : bench::kSuiteShapes) {
+    for (const auto [n, k] : timing::kSuiteShapes) {
       for (std::int64_t m = 1; m < 100000; m += 1 + m / 16) {
         ASSERT_EQ(plan(fp8(m, n, k), target(name)).source, PlanSource::table)
             << name << " " << describe(fp8(m, n, k));
@@ -64,13 +64,13 @@ TEST(Planner, BuiltInRowsNameCatalogueConfigs) {
 
 TEST(Planner, EveryTypeOfTheSuiteHasRowsAndLittleScratch) {
   for (const char* card : {"h100", "h200"}) {
-    for (const bench::Choice& form : {bench::Choice{.dtype = "e5m2", .scales = "token"},
-                                      {.scales = "block"},
-                                      {.dtype = "bf16"},
-                                      {.dtype = "f16"},
-                                      {.dtype = "i8"}}) {
+    for (const tools::ProblemForm& form : {tools::ProblemForm{.dtype = "e5m2", .scales = "token"},
+                                           {.scales = "block"},
+                                           {.dtype = "bf16"},
+                                           {.dtype = "f16"},
+                                           {.dtype = "i8"}}) {
       for (const Problem& problem :
-           form.problems(bench::kSuiteShapes, {bench::kSuiteM.begin(), bench::kSuiteM.end()})) {
+           form.problems(timing::kSuiteShapes, {timing::kSuiteM.begin(), timing::kSuiteM.end()})) {
         const Plan chosen = plan(problem, target(card));
         ASSERT_EQ(chosen.source, PlanSource::table) << card << " " << describe(problem);
         ASSERT_LT(chosen.scratch.bytes(), 64 << 20) << card << " " << describe(problem);
@@ -123,7 +123,7 @@ TEST(Planner, TheCostModelNeverRanksBelowTheDivisorRule) {
         fp8(any_extent(random, 14), 8 * any_extent(random, 13), 128 * any_extent(random, 8));
     const Device& device = target(round % 2 == 0 ? "h100" : "h200");
     Problem by_rule = problem;
-    by_rule.config = bench::divisor_rule(problem, device);
+    by_rule.config = tools::divisor_rule(problem, device);
     ASSERT_TRUE(by_rule.config);
     ASSERT_LE(plan(problem, device, {}).estimated_us, plan(by_rule, device).estimated_us)
         << describe(problem);
@@ -171,8 +171,8 @@ TEST(Planner, TheSuiteNeedsNoScratchEvenWithLambdas) {
   for (const Config& config : fused)
     EXPECT_THAT(catalogue(target(backend_of(config.family) == "sm90" ? "h100" : "b200")),
                 testing::Contains(config));
-  for (const auto [n, k] : bench::kSuiteShapes) {
-    for (const std::int64_t m : bench::kSuiteM) {
+  for (const auto [n, k] : timing::kSuiteShapes) {
+    for (const std::int64_t m : timing::kSuiteM) {
       Problem problem = fp8(m, n, k);
       EXPECT_EQ(plan(problem, target("h100")).scratch.bytes(), 0);
       problem.hooks = {.has_map = true, .are_compiled = true};

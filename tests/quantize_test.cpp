@@ -6,8 +6,8 @@
 namespace matmux::test {
 namespace {
 
-using bench::element;
-using bench::Placement;
+using verify::element;
+using verify::Placement;
 
 class Quantize : public OnEachDevice {
  protected:
@@ -16,8 +16,8 @@ class Quantize : public OnEachDevice {
     if (!IsSkipped() && !HasFailure() && !takes(DType::i8)) GTEST_SKIP() << "the device takes no 8-bit type";
   }
 
-  Mirrored scales_for(Granularity granularity, std::int64_t m, std::int64_t k,
-                      const Placement& placement = {}) {
+  MirroredMatrix scales_for(Granularity granularity, std::int64_t m, std::int64_t k,
+                            const Placement& placement = {}) {
     return {context(),
             DType::f32,
             granularity == Granularity::tensor ? 1 : m,
@@ -26,7 +26,8 @@ class Quantize : public OnEachDevice {
             64};
   }
 
-  void run(Mirrored& q, Mirrored& scale, const Mirrored& x, const QuantizeOptions& options) {
+  void run(MirroredMatrix& q, MirroredMatrix& scale, const MirroredMatrix& x,
+           const QuantizeOptions& options) {
     quantize(q.device(), scale.device(), x.device(), context(), options);
     q.download();
     scale.download();
@@ -38,8 +39,8 @@ MATMUX_ON_EACH_DEVICE(Quantize);
 
 std::vector<double> normalised(const ConstView& x, std::int64_t row, const std::optional<ConstView>& weight,
                                double epsilon) {
-  std::vector<double> values = bench::row_of(x, row);
-  const double rms = std::sqrt(bench::dot(values, values).value / double(x.cols) + epsilon);
+  std::vector<double> values = verify::row_of(x, row);
+  const double rms = std::sqrt(verify::dot(values, values).value / double(x.cols) + epsilon);
   for (std::int64_t k = 0; weight && k < x.cols; ++k) values[k] *= element(*weight, 0, k) / rms;
   return values;
 }
@@ -53,7 +54,7 @@ void expect_quantised(const ConstView& q, const ConstView& scale, const std::vec
                          : is_fp8(q.type)            ? 57344
                                                      : 127;
   const auto tolerance =
-      bench::Tolerance::rounding(Problem{.ops = {.out = q.type == DType::i8 ? DType::f32 : q.type}}, false);
+      verify::Tolerance::rounding(Problem{.ops = {.out = q.type == DType::i8 ? DType::f32 : q.type}}, false);
   std::vector<double> peaks(scale.rows * scale.cols);
   for (std::int64_t i = 0; i < q.rows * q.cols; ++i) {
     const std::int64_t m = i / q.cols;
@@ -91,10 +92,10 @@ TEST_P(Quantize, RandomFormsShapesAndLayouts) {
                             .static_scale = round % 4 == 3,
                             .epsilon = 0.5F};
 
-    Mirrored x(context(), inputs[below(3)], m, k, placement);
-    Mirrored weight(context(), inputs[below(3)], 1, k, placement);
-    Mirrored q(context(), outputs[below(outputs.size())], m, k, placement, 64);
-    Mirrored scale = scales_for(options.granularity, m, k, {.transposed = below(2) == 0});
+    MirroredMatrix x(context(), inputs[below(3)], m, k, placement);
+    MirroredMatrix weight(context(), inputs[below(3)], 1, k, placement);
+    MirroredMatrix q(context(), outputs[below(outputs.size())], m, k, placement, 64);
+    MirroredMatrix scale = scales_for(options.granularity, m, k, {.transposed = below(2) == 0});
     x.fill(normal);
     weight.fill(normal);
     if (options.static_scale) scale.fill([](auto, auto) { return 0.02F; });
@@ -112,13 +113,13 @@ TEST_P(Quantize, RandomFormsShapesAndLayouts) {
 }
 
 TEST_P(Quantize, ZerosStayZerosAndANanStaysVisible) {
-  const Mirrored x = matrix(DType::bf16, 3, 256, [](auto row, auto k) {
+  const MirroredMatrix x = matrix(DType::bf16, 3, 256, [](auto row, auto k) {
     return row == 0 ? 0 : row == 1 && k == 5 ? NAN : 2;
   });
   for (const DType type : {DType::e4m3, DType::i8}) {
     for (const Granularity granularity : {Granularity::token, Granularity::group}) {
-      Mirrored q(context(), type, 3, 256);
-      Mirrored scale = scales_for(granularity, 3, 256);
+      MirroredMatrix q(context(), type, 3, 256);
+      MirroredMatrix scale = scales_for(granularity, 3, 256);
       run(q, scale, x, {.granularity = granularity});
       const auto restored = [&](int row, int k) {
         return element(q.host(), row, k) * element(scale.host(), row, 0);
@@ -135,12 +136,12 @@ TEST_P(Quantize, MoreThanTwoToTheThirtyOneElements) {
   if (is_on_a_model()) GTEST_SKIP() << "too large for a software model";
   constexpr std::int64_t m = 65536;
   constexpr std::int64_t k = 34816;
-  Mirrored last = matrix(DType::bf16, 1, k, [](auto, auto col) { return float(col % 15 - 7); });
+  MirroredMatrix last = matrix(DType::bf16, 1, k, [](auto, auto col) { return float(col % 15 - 7); });
   const Buffer x = context().allocate(m * k * sizeof(Bf16));
   const Buffer q = context().allocate(m * k);
   const ConstView input{x.get(), DType::bf16, m, k};
   const View output{q.get(), DType::e4m3, m, k};
-  Mirrored scale = scales_for(Granularity::token, m, k);
+  MirroredMatrix scale = scales_for(Granularity::token, m, k);
   context().upload(const_cast<void*>(input.address(m - 1, 0)), last.host().data, k * sizeof(Bf16));
   quantize(output, scale.device(), input, context());
   scale.download();
@@ -151,9 +152,9 @@ TEST_P(Quantize, MoreThanTwoToTheThirtyOneElements) {
 }
 
 TEST_P(Quantize, MistakesAreNamed) {
-  const Mirrored x(context(), DType::bf16, 4, 300);
-  const Mirrored q(context(), DType::e4m3, 4, 300);
-  const Mirrored scale = scales_for(Granularity::token, 4, 300);
+  const MirroredMatrix x(context(), DType::bf16, 4, 300);
+  const MirroredMatrix q(context(), DType::e4m3, 4, 300);
+  const MirroredMatrix scale = scales_for(Granularity::token, 4, 300);
   const auto error = [&](const View& to, const QuantizeOptions& options) {
     return error_of([&] { quantize(to, scale.device(), x.device(), context(), options); });
   };

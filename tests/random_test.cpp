@@ -9,8 +9,8 @@
 namespace matmux::test {
 namespace {
 
-using bench::Placement;
-using bench::Scaling;
+using verify::Placement;
+using verify::Scaling;
 
 /// On the model of AMD's GPUs, each case means a compilation.
 const unsigned kCasesABatch = parse_number<unsigned>(environment("MATMUX_TEST_CASES_A_BATCH")).value_or(250);

@@ -44,11 +44,11 @@ const Case kFullCase{.m = 40,
                      .n = 520,
                      .k = 4096,
                      .values = Values::small_integers,
-                     .scale_a = bench::Scaling::block,
-                     .scale_b = bench::Scaling::line,
+                     .scale_a = verify::Scaling::block,
+                     .scale_b = verify::Scaling::line,
                      .bias = DType::f32,
                      .residual = DType::bf16,
-                     .out_scale = bench::Scaling::tensor};
+                     .out_scale = verify::Scaling::tensor};
 
 /// Its calls repack both operands, and fill planes.
 const Case kScratchCase{.m = 16,
@@ -92,13 +92,13 @@ class Streams : public DeviceTest {
   using Copies = std::array<Copy, 7>;
 
   /// Poisons the matrices on the device, and returns the copies that put their bytes back.
-  Copies hide(const std::vector<Mirrored*>& matrices) {
+  Copies hide(const std::vector<MirroredMatrix*>& matrices) {
     Copies copies{};
     for (std::size_t i = 0; i < matrices.size(); ++i) {
       const std::vector<unsigned char>& bytes = matrices[i]->bytes();
       const Buffer& saved = saved_.emplace_back(context().allocate(bytes.size()));
       context().upload(saved.get(), bytes.data(), bytes.size());
-      context().upload(matrices[i]->device_allocation(), std::vector(bytes.size(), bench::kPoison).data(),
+      context().upload(matrices[i]->device_allocation(), std::vector(bytes.size(), verify::kPoison).data(),
                        bytes.size());
       copies[i] = {matrices[i]->device_allocation(), saved.get(), bytes.size()};
     }
@@ -144,7 +144,7 @@ TEST_F(Streams, NothingIsReadOrWrittenBeforeTheWait) {
     for (const Pdl pdl : {Pdl::automatic, Pdl::off, Pdl::on, Pdl::at_beginning}) {
       for (const bool constant_b : {false, true}) {
         // The writer's copy of c is poison, so a result stored too early is lost.
-        std::vector<Mirrored*> late = trial.extras();
+        std::vector<MirroredMatrix*> late = trial.extras();
         if (constant_b) late.erase(late.begin() + 1);  // scale_b
         late.insert(late.end(), {&trial.a(), constant_b ? &trial.c() : &trial.b()});
         const Copies copies = hide(late);
@@ -160,12 +160,12 @@ TEST_F(Streams, NothingIsReadOrWrittenBeforeTheWait) {
 }
 
 TEST_F(Streams, QuantizeWaitsAndIsWaitedFor) {
-  Mirrored x = matrix(DType::bf16, 40, 256, [](auto row, auto) { return 7 << row % 3; });
-  const Mirrored ones = matrix(DType::e4m3, 8, 256, [](auto, auto) { return 1; });
+  MirroredMatrix x = matrix(DType::bf16, 40, 256, [](auto row, auto) { return 7 << row % 3; });
+  const MirroredMatrix ones = matrix(DType::e4m3, 8, 256, [](auto, auto) { return 1; });
   for (const Granularity granularity : {Granularity::tensor, Granularity::token}) {
-    const Mirrored q(context(), DType::e4m3, 40, 256);
-    const Mirrored scale(context(), DType::f32, granularity == Granularity::token ? 40 : 1, 1);
-    Mirrored c(context(), DType::f32, 40, 8);
+    const MirroredMatrix q(context(), DType::e4m3, 40, 256);
+    const MirroredMatrix scale(context(), DType::f32, granularity == Granularity::token ? 40 : 1, 1);
+    MirroredMatrix c(context(), DType::f32, 40, 8);
     const Copies copies = hide({&x});
     context().record([&](Stream stream) {
       write_late(copies, stream);
@@ -175,7 +175,7 @@ TEST_F(Streams, QuantizeWaitsAndIsWaitedFor) {
              {.scale_a = scale.device(), .constant_b = true, .stream = stream});
     })();
     c.download();
-    for (int row = 0; row < 40; ++row) EXPECT_EQ(bench::element(c.host(), row, 7), 256 * (7 << row % 3));
+    for (int row = 0; row < 40; ++row) EXPECT_EQ(verify::element(c.host(), row, 7), 256 * (7 << row % 3));
   }
 }
 
@@ -201,11 +201,11 @@ TEST_F(Streams, AGraphKeepsItsOwnScratch) {
   EXPECT_EQ(large.run({.config = for_this_card({"sm90_skinny-64x64x256-swap-planes2-repack",
                                                 "sm100_persistent-64x128x256-swap-planes2-repack"})}),
             kRight);
-  std::vector<Mirrored> canaries(8, {context(), DType::f32, 0, 0});
-  for (Mirrored& canary : canaries) canary = Mirrored(context(), DType::f32, 0, 0, {}, 1 << 20);
+  std::vector<MirroredMatrix> canaries(8, {context(), DType::f32, 0, 0});
+  for (MirroredMatrix& canary : canaries) canary = MirroredMatrix(context(), DType::f32, 0, 0, {}, 1 << 20);
   replay();
   EXPECT_EQ(small.judge(), kRight);
-  for (Mirrored& canary : canaries) {
+  for (MirroredMatrix& canary : canaries) {
     canary.download();
     EXPECT_TRUE(canary.surroundings_intact());
   }

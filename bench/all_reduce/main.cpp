@@ -7,8 +7,8 @@
 #include <thread>
 
 #include "backend/cuda/driver.hpp"
-#include "bench/mirrored.hpp"
 #include "comm/cuda/nccl_api.hpp"
+#include "verify/mirrored_matrix.hpp"
 
 namespace {
 
@@ -23,7 +23,7 @@ struct Matrix {
   Matrix(const Context& context, DType type, std::int64_t rows, std::int64_t cols, unsigned seed)
       : memory(context.allocate(rows * cols * size_of(type))), view{memory.get(), type, rows, cols} {
     std::minstd_rand random(seed);
-    bench::Mirrored some(context, type, std::min<std::int64_t>(rows, 61), cols);
+    verify::MirroredMatrix some(context, type, std::min<std::int64_t>(rows, 61), cols);
     some.fill([&](std::int64_t, std::int64_t) { return float(random() % 3) - 1; });
     const View host = some.host();
     for (std::int64_t row = 0; row < rows; row += host.rows)

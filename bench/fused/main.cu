@@ -5,13 +5,13 @@
 #include <map>
 #include <matmux/fused.cuh>
 
-#include "bench/suite.hpp"
-#include "bench/workload.hpp"
+#include "timing/suite.hpp"
+#include "timing/workload.hpp"
 
 namespace {
 
 using namespace matmux;
-using namespace matmux::bench;
+using namespace matmux::timing;
 
 void with_map(const Context& context, const Operands& o, Stream stream) {
   const auto* gain = static_cast<const float*>(o.ops.scale_b.tensor->data);
@@ -30,7 +30,7 @@ void with_sink(const Context& context, const Operands& o, Stream stream) {
 
 int main() try {
   const Context context({.device = "cuda"});
-  Pool pool(context, DType::e4m3);
+  OperandPool pool(context, DType::e4m3);
   const std::vector<Product> products = {our_product(context, {}),
                                          [&](const Operands& o, Stream s) { with_map(context, o, s); },
                                          [&](const Operands& o, Stream s) { with_sink(context, o, s); }};
@@ -40,12 +40,12 @@ int main() try {
     for (const std::int64_t m : kSuiteM) {
       const Workload workload(pool,
                               Problem::packed(m, n, k, DType::e4m3, EpilogueOps{.channel_scale = true}));
-      std::vector<Contender> contenders;
+      std::vector<RecordedCalls> contenders;
       for (const Product& product : products) {
         if (const auto fault = workload.check(product)) throw std::runtime_error(*fault);
         contenders.push_back(workload.record(product, Side::ours));
       }
-      const std::vector<double>& us = times[range_of(m)].emplace_back(race(contenders, 5, 0.02));
+      const std::vector<double>& us = times[range_of(m)].emplace_back(time_interleaved(contenders, 5, 0.02));
       std::printf("%6ld %6ld %6ld %10.2f %10.2f %10.2f\n", m, n, k, us[0], us[1], us[2]);
     }
   }

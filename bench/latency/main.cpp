@@ -7,8 +7,8 @@
 #include <algorithm>
 #include <chrono>
 
-#include "bench/workload.hpp"
 #include "support/shared_library.hpp"
+#include "timing/workload.hpp"
 
 namespace {
 
@@ -89,9 +89,9 @@ int main(int argc, char** argv) try {
       std::filesystem::temp_directory_path() / fmt::format("matmux-latency-{}", ::getpid());
   const Context context({.device = "cuda:0", .cache_directory = empty_cache});
   const std::int64_t m = argc > 1 ? std::stoll(argv[1]) : 16;
-  bench::Pool pool(context, DType::e4m3);
-  const bench::Workload workload(pool, Problem::packed(m, 4096, 4096, DType::e4m3, DType::bf16));
-  const bench::Operands o = workload.operands(bench::Side::ours, 0);
+  timing::OperandPool pool(context, DType::e4m3);
+  const timing::Workload workload(pool, Problem::packed(m, 4096, 4096, DType::e4m3, DType::bf16));
+  const timing::Operands o = workload.operands(timing::Side::ours, 0);
   const auto call = [&] { matmul(o.c, o.a, o.b, context, o.ops); };
 
   const double first = seconds([&] {

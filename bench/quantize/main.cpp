@@ -1,13 +1,13 @@
 // Times quantize() from BF16 to e4m3, on rows that rotate through more memory than any cache holds.
 #include <fmt/format.h>
 
-#include "bench/workload.hpp"
+#include "timing/workload.hpp"
 
 int main() try {
   using namespace matmux;
   constexpr std::int64_t rotated = 256 << 20;
   const Context context;
-  bench::Pool pool(context, DType::bf16);
+  timing::OperandPool pool(context, DType::bf16);
   pool.reserve(rotated);
   const Buffer q = context.allocate(rotated);
   const Buffer scales = context.allocate(rotated / kScaleBlock * sizeof(float));
@@ -39,7 +39,7 @@ int main() try {
                      pool.cut(call * m * k, m, k), context, options);
           }
         });
-        const double us = bench::race({{replay, calls}}, 7).front();
+        const double us = timing::time_interleaved({{replay, calls}}, 7).front();
         fmt::print("  {} {:.1f} ({:.0f})", form.first, us, 3e-3 * double(m * k) / us);
       }
       fmt::print("\n");

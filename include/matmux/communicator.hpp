@@ -42,8 +42,9 @@ struct Engine {
 struct CommunicatorOptions {
   /// Demands a path, which is an error where it does not work.
   std::optional<Path> path{};
-  /// How long a GPU waits for the other ranks in a call.
-  std::chrono::milliseconds timeout = std::chrono::seconds(60);
+  /// How long a GPU waits for the other ranks in a call. The default is PyTorch's, since a rank that compiles
+  /// or loads weights can be minutes late.
+  std::chrono::milliseconds timeout = std::chrono::seconds(600);
   /// Calls are cut into pieces that fill this with FP32 values. A rank holds a little over three times as
   /// much.
   std::size_t buffer_bytes = std::size_t{64} << 20;

@@ -8,6 +8,7 @@
 #include "matmux/plan.hpp"
 #include "matmux/precompile.hpp"
 #include "matmux/quantize.hpp"
+#include "matmux/tune.hpp"
 #include "matmux/view.hpp"
 
 namespace matmux {

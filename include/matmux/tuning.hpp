@@ -24,8 +24,9 @@ struct TuningRow {
   std::string config;
   double microseconds = 0;
 
-  /// What `dtype` holds: a type's name, with "-block" after it for block scales, which change the main loop.
-  static std::string kind_of(DType type, bool block_scaled);
+  /// What `dtype` holds: the input's type, and whatever else changes the main loop, as in "e4m3-block" or
+  /// "e4m3-fast_accum". A row of a kind that this release does not know covers no problem, and is kept.
+  static std::string kind_of(const Problem& problem);
 
   [[nodiscard]] bool covers(const Problem& problem, const Device& on) const;
 
@@ -45,7 +46,8 @@ struct TuningTable {
   static TuningTable parse(std::string_view csv, std::string_view origin);
   static TuningTable load(const std::filesystem::path& path);
 
-  /// Adds a row to the file, in place of those that it covers entirely. The file is whole at every moment.
+  /// Adds a row to the file, in place of those that it covers entirely. Every other line stays as it is, with
+  /// any columns of the user's. The file is whole at every moment.
   static void record(const std::filesystem::path& path, const TuningRow& row);
 
   [[nodiscard]] std::string to_csv() const;

@@ -1,13 +1,13 @@
-#include "bench/cublaslt.hpp"
 #include "python/native/bindings.hpp"
 #include "python/native/site.hpp"
+#include "tools/cublaslt.hpp"
 
 namespace matmux::python {
 namespace {
 
 using namespace nb::literals;
 
-bench::Operands operands_of(Site& site, nb::handle b, nb::handle out) {
+timing::Operands operands_of(Site& site, nb::handle b, nb::handle out) {
   return {site.output("out", out).matrix(), site.first().matrix(), site.input("b", b).matrix(), {}};
 }
 
@@ -15,17 +15,17 @@ bench::Operands operands_of(Site& site, nb::handle b, nb::handle out) {
 nb::list cublaslt_proposals(nb::handle a, nb::handle b, nb::handle out, nb::handle scale_a,
                             nb::handle scale_b) {
   Site site("cuBLASLt", "a", a);
-  static const auto& vendor = *new bench::Vendor(bench::cublaslt(context_for(site.first().device())));
-  bench::Operands like = operands_of(site, b, out);
+  static const auto& vendor = *new tools::VendorLibrary(tools::cublaslt(context_for(site.first().device())));
+  timing::Operands like = operands_of(site, b, out);
   if (is_fp8(like.a.type)) {
     like.ops.scale_a = site.input("scale_a", scale_a).matrix();
     like.ops.scale_b = site.input("scale_b", scale_b).matrix();
   }
   nb::list functions;
-  for (const bench::Product& product : vendor.proposals(like)) {
+  for (const timing::Product& product : vendor.proposals(like)) {
     functions.append(nb::cpp_function([product](nb::handle left, nb::handle right, nb::handle result) {
       Site call("cuBLASLt", "a", left);
-      const bench::Operands operands = operands_of(call, right, result);
+      const timing::Operands operands = operands_of(call, right, result);
       call.run([&](const Context&, Stream stream, Allocator*) { product(operands, stream); });
     }));
   }

@@ -7,12 +7,11 @@
 
 #include <numeric>
 
-#include "bench/choice.hpp"
-#include "bench/plan_json.hpp"
-#include "bench/tune.hpp"
 #include "python/native/bindings.hpp"
 #include "python/native/contexts.hpp"
 #include "support/fail.hpp"
+#include "tools/plan_json.hpp"
+#include "tools/problem_form.hpp"
 
 namespace matmux::python {
 namespace {
@@ -24,8 +23,8 @@ using Sizes = std::vector<std::int64_t>;
 constexpr std::size_t kMostProblems = std::size_t{1} << 22;
 
 /// The keywords that say which types and steps a problem has.
-bench::Choice choice_from(std::string_view operation, const nb::kwargs& form) {
-  bench::Choice choice;
+tools::ProblemForm form_from(std::string_view operation, const nb::kwargs& form) {
+  tools::ProblemForm problem_form;
   for (const auto [key, value] : form) {
     const std::string name = text_of(key);
     const auto read = [&, given = value](std::string_view wanted, auto& field) {
@@ -35,16 +34,17 @@ bench::Choice choice_from(std::string_view operation, const nb::kwargs& form) {
     };
     if (name == "dtype" || name == "out_dtype") {
       if (!value.is_none())
-        (name == "dtype" ? choice.dtype : choice.out_dtype) = name_of(dtype_from(operation, name, value));
-    } else if (!(read("scales", choice.scales) || read("bias", choice.has_bias) ||
-                 read("residual", choice.has_residual) || read("activation", choice.activation) ||
-                 read("b_kn", choice.b_is_k_by_n) || read("fast_accum", choice.fast_accum) ||
-                 read("tf32", choice.tf32) || read("split_k", choice.split_k) ||
-                 read("config", choice.config))) {
+        (name == "dtype" ? problem_form.dtype : problem_form.out_dtype) =
+            name_of(dtype_from(operation, name, value));
+    } else if (!(read("scales", problem_form.scales) || read("bias", problem_form.has_bias) ||
+                 read("residual", problem_form.has_residual) || read("activation", problem_form.activation) ||
+                 read("b_kn", problem_form.b_is_k_by_n) || read("fast_accum", problem_form.fast_accum) ||
+                 read("tf32", problem_form.tf32) || read("split_k", problem_form.split_k) ||
+                 read("config", problem_form.config))) {
       fail(ErrorKind::type, "{}: there is no keyword '{}'", operation, name);
     }
   }
-  return choice;
+  return problem_form;
 }
 
 std::vector<Problem> problems_from(std::string_view operation, const Shapes& pairs, const Sizes& ms,
@@ -53,9 +53,15 @@ std::vector<Problem> problems_from(std::string_view operation, const Shapes& pai
     fail(ErrorKind::argument, "{}: the limit is {} problems, but there are {} shapes and {} values of m",
          operation, kMostProblems, pairs.size(), ms.size());
   }
-  std::vector<bench::Shape> shapes;
+  std::vector<timing::Shape> shapes;
   for (const auto& [n, k] : pairs) shapes.push_back({n, k});
-  return choice_from(operation, form).problems(shapes, ms);
+  return form_from(operation, form).problems(shapes, ms);
+}
+
+/// Python runs its signal handlers only when asked, and Ctrl-C's raises KeyboardInterrupt.
+void raise_if_signalled() {
+  const nb::gil_scoped_acquire locked;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
 nb::object explain(std::int64_t m, std::int64_t n, std::int64_t k,
@@ -63,12 +69,12 @@ nb::object explain(std::int64_t m, std::int64_t n, std::int64_t k,
   if (target_name && !device.is_none())
     fail(ErrorKind::argument, "explain: give a target or a device, but target is '{}' and device is '{}'",
          *target_name, text_of(device));
-  const Problem problem = choice_from("explain", form).problem(m, n, k);
+  const Problem problem = form_from("explain", form).problem(m, n, k);
   // With a target, the context only gathers the tuning rows, and need not wake a GPU.
   const Context context = target_name ? context_for({nb::device::cpu::value, 0}) : context_named(device);
   const Device& chip = target_name ? target(*target_name) : context.device();
   return nb::module_::import_("json").attr("loads")(
-      bench::plan_json(problem, chip, plan(problem, chip, context.tuning())));
+      tools::plan_json(problem, chip, plan(problem, chip, context.tuning())));
 }
 
 void prepare(const Shapes& shapes, const std::optional<Sizes>& ms, nb::handle device,
@@ -79,16 +85,22 @@ void prepare(const Shapes& shapes, const std::optional<Sizes>& ms, nb::handle de
   const std::vector<Problem> problems = problems_from("prepare", shapes, ms.value_or(every_m), form);
   const Context context = context_named(device);
   const nb::gil_scoped_release unlocked;
-  context.prepare(problems);
+  // In batches, between which Ctrl-C is noticed.
+  for (std::span rest(problems); !rest.empty(); raise_if_signalled()) {
+    const std::size_t count = std::min<std::size_t>(rest.size(), default_largest_m);
+    context.prepare(rest.first(count));
+    rest = rest.subspan(count);
+  }
 }
 
 nb::list tune(const Shapes& shapes, const std::optional<Sizes>& ms,
               const std::optional<std::filesystem::path>& output, nb::handle device, const nb::kwargs& form) {
   const Context context = context_named(device);
   const std::vector<Problem> problems = problems_from(
-      "tune", shapes, ms.value_or(bench::worth_timing(bench::kTuningM, context.device())), form);
+      "tune", shapes, ms.value_or(timing::worth_timing(timing::kTuningM, context.device())), form);
   nb::list rows;
-  const auto adopt = [&](std::size_t, const bench::Search& found, const TuningRow& row) {
+  const auto adopt = [&](std::size_t, const TuningResult& found) {
+    const TuningRow& row = found.row;
     if (!found.faults.empty())
       fail(ErrorKind::device, "tune: a config gave a wrong result: {}", found.faults.front());
     const nb::gil_scoped_acquire locked;
@@ -96,11 +108,11 @@ nb::list tune(const Shapes& shapes, const std::optional<Sizes>& ms,
     rows.append(nb::handle(reinterpret_cast<PyObject*>(&PyDict_Type))(
         "n"_a = row.n, "k"_a = row.k, "m_min"_a = row.m_min, "m_max"_a = row.m_max, "config"_a = row.config,
         "us"_a = row.microseconds));
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
   };
   {
     const nb::gil_scoped_release unlocked;
-    bench::tune(context, problems, bench::kShortlist, output.value_or(""), adopt);
+    matmux::tune(context, problems,
+                 {.table = output.value_or(""), .progress = adopt, .interrupt = raise_if_signalled});
   }
   return rows;
 }

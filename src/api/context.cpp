@@ -67,7 +67,10 @@ Context::State::State(const ContextOptions& options)
             jit::Cache::Saving::if_possible),
       backend(open_backend(options, cache, passed_over)) {}
 
-Context::Context(const ContextOptions& options) : state_(std::make_shared<State>(options)) {}
+Context::Context(const ContextOptions& options) {
+  const DelayForks delay;
+  state_ = std::make_shared<State>(options);
+}
 
 const Device& Context::device() const { return state_->backend->device(); }
 const TuningTable& Context::tuning() const { return state_->tuning; }

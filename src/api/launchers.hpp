@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "backend/backend.hpp"
+#include "support/fork.hpp"
 
 namespace matmux {
 
@@ -21,6 +22,7 @@ class Launchers {
       const std::shared_lock lock(mutex_);
       if (const auto found = known_.find(key); found != known_.end()) return found->second;
     }
+    const DelayForks delay;
     auto launcher = std::make_shared<const Launcher>(make());
     const std::lock_guard lock(mutex_);
     if (known_.size() >= kCapacity) known_.clear();
@@ -43,7 +45,7 @@ class Launchers {
     }
   };
 
-  std::shared_mutex mutex_;
+  ForkSafeMutex mutex_;
   std::unordered_map<Key, std::shared_ptr<const Launcher>, Hash> known_;
 };
 

@@ -83,7 +83,7 @@ std::size_t precompile(const Device& device, std::span<const Problem> problems,
   std::mutex mutex;
   std::size_t done = 0;
   std::string slowdowns;
-  parallel_for(std::ssize(distinct), [&](std::int64_t index) {
+  parallel_set_up(std::ssize(distinct), [&](std::int64_t index) {
     const jit::Source& source = std::next(distinct.begin(), index)->second;
     const jit::Compiled compiled = cache.get(source, toolchain.compiler);
     const std::lock_guard lock(mutex);

@@ -27,7 +27,7 @@ void Context::prepare(std::span<const Problem> problems) const {
   std::mutex mutex;
   std::vector<KernelKey> seen;
   std::vector<const Problem*> distinct;
-  parallel_for(std::ssize(problems), [&](std::int64_t index) {
+  parallel_set_up(std::ssize(problems), [&](std::int64_t index) {
     const Problem& problem = problems[index];
     if (problem.m == 0 || problem.n == 0) return;
     KernelKey key(problem, plan(problem, device(), tuning()));
@@ -36,8 +36,8 @@ void Context::prepare(std::span<const Problem> problems) const {
     seen.push_back(std::move(key));
     distinct.push_back(&problem);
   });
-  parallel_for(std::ssize(distinct),
-               [&](std::int64_t index) { state_->launcher(*distinct[index], nullptr); });
+  parallel_set_up(std::ssize(distinct),
+                  [&](std::int64_t index) { state_->launcher(*distinct[index], nullptr); });
 }
 
 }  // namespace matmux

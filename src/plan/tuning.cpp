@@ -83,14 +83,20 @@ DType twin_of(DType type) {
 
 }  // namespace
 
-std::string TuningRow::kind_of(DType type, bool block_scaled) {
-  return std::string(name_of(type)).append(block_scaled ? "-block" : "");
+std::string TuningRow::kind_of(const Problem& problem) {
+  std::string kind(name_of(problem.a.type));
+  if (problem.block_scaled()) kind += "-block";
+  if (problem.mainloop().fast_accum) kind += "-fast_accum";
+  return kind;
 }
 
 bool TuningRow::covers(const Problem& p, const Device& on) const {
-  return n == p.n && k == p.k && m_min <= p.m && p.m <= m_max && equal_ignoring_case(device, on.name) &&
-         (equal_ignoring_case(dtype, kind_of(p.a.type, p.block_scaled())) ||
-          equal_ignoring_case(dtype, kind_of(twin_of(p.a.type), p.block_scaled())));
+  if (n != p.n || k != p.k || p.m < m_min || m_max < p.m || !equal_ignoring_case(device, on.name))
+    return false;
+  Problem twin = p;
+  twin.a.type = twin_of(p.a.type);
+  twin.b.type = twin_of(p.b.type);
+  return equal_ignoring_case(dtype, kind_of(p)) || equal_ignoring_case(dtype, kind_of(twin));
 }
 
 TuningTable TuningTable::parse(std::string_view csv, std::string_view origin) {

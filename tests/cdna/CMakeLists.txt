@@ -43,7 +43,7 @@ endforeach()
 
 add_executable(cdna_tests backend_test.cpp)
 target_compile_options(cdna_tests PRIVATE -O0)
-target_link_libraries(cdna_tests PRIVATE matmux_bench GTest::gmock GTest::gtest_main)
+target_link_libraries(cdna_tests PRIVATE matmux_tools GTest::gmock GTest::gtest_main)
 add_test(NAME cdna_backend COMMAND cdna_tests)
 set_tests_properties(cdna_backend PROPERTIES LABELS cdna ENVIRONMENT "${on_the_model}")
 

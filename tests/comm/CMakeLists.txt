@@ -5,7 +5,7 @@ target_link_libraries(nccl_stand_in PRIVATE matmux_support)
 set_target_properties(nccl_stand_in PROPERTIES OUTPUT_NAME nccl SOVERSION 2)
 
 add_executable(comm_tests collectives_test.cpp set_up_test.cpp stress_test.cpp)
-target_link_libraries(comm_tests PRIVATE matmux_bench nccl_stand_in GTest::gmock GTest::gtest_main)
+target_link_libraries(comm_tests PRIVATE matmux_tools nccl_stand_in GTest::gmock GTest::gtest_main)
 foreach(target nccl_stand_in comm_tests)
   target_compile_options(${target} PRIVATE -O0)
 endforeach()

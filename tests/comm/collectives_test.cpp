@@ -8,12 +8,12 @@ namespace matmux::test {
 namespace {
 
 using namespace std::chrono_literals;
-using bench::element;
-using bench::Expected;
-using bench::Placement;
-using bench::Tolerance;
 using std::int64_t;
 using testing::Each;
+using verify::element;
+using verify::Expected;
+using verify::Placement;
+using verify::Tolerance;
 
 class Collectives : public PathTest, public testing::WithParamInterface<Path> {
  protected:
@@ -34,33 +34,33 @@ class Collectives : public PathTest, public testing::WithParamInterface<Path> {
     return {flip(), flip(), flip(), draw(0, 3), draw(0, 3), draw(1, 2)};
   }
 
-  Mirrored integers(DType type, int64_t rows, int64_t cols, const Placement& placed = {}) {
-    Mirrored made(context(), type, rows, cols, placed, 64);
+  MirroredMatrix integers(DType type, int64_t rows, int64_t cols, const Placement& placed = {}) {
+    MirroredMatrix made(context(), type, rows, cols, placed, 64);
     made.fill([&](int64_t, int64_t) { return float(int(random_() % 7) - 3); });
     return made;
   }
 
-  Mirrored powers_of_two(int64_t rows, int64_t cols) {
+  MirroredMatrix powers_of_two(int64_t rows, int64_t cols) {
     return matrix(DType::f32, rows, cols, [&](int64_t, int64_t) { return float(1 << draw(0, 2)); });
   }
 
   template <class Make>
-  static std::vector<Mirrored> for_each(const Ranks& ranks, const Make& make) {
-    std::vector<Mirrored> made;
+  static std::vector<MirroredMatrix> for_each(const Ranks& ranks, const Make& make) {
+    std::vector<MirroredMatrix> made;
     made.reserve(ranks.size());
     for (int rank = 0; rank < ranks.size(); ++rank) made.push_back(make(rank));
     return made;
   }
 
-  std::vector<Mirrored> poisoned(const Ranks& ranks, DType type, int64_t rows, int64_t cols) {
-    return for_each(ranks, [&](int) { return Mirrored(context(), type, rows, cols, {}, 64); });
+  std::vector<MirroredMatrix> poisoned(const Ranks& ranks, DType type, int64_t rows, int64_t cols) {
+    return for_each(ranks, [&](int) { return MirroredMatrix(context(), type, rows, cols, {}, 64); });
   }
 
   /// Holds the first rank's result against `expected`, and the others' against its bits.
-  static void expect_results(std::vector<Mirrored>& results, const Tolerance& tolerance,
+  static void expect_results(std::vector<MirroredMatrix>& results, const Tolerance& tolerance,
                              const std::function<Expected(int64_t, int64_t)>& expected) {
     std::vector<View> views;
-    for (Mirrored& result : results) {
+    for (MirroredMatrix& result : results) {
       result.download();
       ASSERT_TRUE(result.surroundings_intact());
       views.push_back(result.host());
@@ -77,9 +77,9 @@ class Collectives : public PathTest, public testing::WithParamInterface<Path> {
     }
   }
 
-  static Expected sum_of(std::vector<Mirrored>& terms, int64_t row, int64_t col) {
+  static Expected sum_of(std::vector<MirroredMatrix>& terms, int64_t row, int64_t col) {
     Expected sum;
-    for (Mirrored& own : terms) {
+    for (MirroredMatrix& own : terms) {
       const double term = element(own.host(), row, col);
       sum.value += term;
       sum.magnitude += std::abs(term);
@@ -91,7 +91,7 @@ class Collectives : public PathTest, public testing::WithParamInterface<Path> {
     return Tolerance::rounding(Problem::packed(1, 1, 8, DType::f32, type), false);
   }
 
-  static bool is_all_nan(Mirrored& result) {
+  static bool is_all_nan(MirroredMatrix& result) {
     result.download();
     const View c = result.host();
     for (int64_t i = 0; i < c.rows * c.cols; ++i) {
@@ -114,12 +114,12 @@ INSTANTIATE_TEST_SUITE_P(On, Collectives, testing::Values(Path::host, Path::peer
 TEST_P(Collectives, LowPrecisionReductionIsRoundedOnce) {
   Ranks ranks = ranks_of(8);
   for (const int64_t count : {8, 20000}) {
-    std::vector<Mirrored> x = for_each(ranks, [&](int rank) {
+    std::vector<MirroredMatrix> x = for_each(ranks, [&](int rank) {
       return matrix(DType::bf16, 1, count,
                     [&](int64_t, int64_t col) { return col % 8 == rank ? 256.0F : 1.0F; });
     });
     for (const auto& [type, sum] : {std::pair{DType::bf16, 264.0}, {DType::f32, 263.0}}) {
-      std::vector<Mirrored> c = poisoned(ranks, type, 1, count);
+      std::vector<MirroredMatrix> c = poisoned(ranks, type, 1, count);
       ranks.run([&](int rank) {
         all_reduce(c[rank].device(), x[rank].device(), ranks[rank], {.stream = ranks.stream(rank)});
       });
@@ -130,7 +130,7 @@ TEST_P(Collectives, LowPrecisionReductionIsRoundedOnce) {
 
 TEST_P(Collectives, AMeanOfFp16DoesNotOverflowOnTheWay) {
   Ranks ranks = ranks_of(4);
-  std::vector<Mirrored> x =
+  std::vector<MirroredMatrix> x =
       for_each(ranks, [&](int) { return matrix(DType::f16, 1, 20000, [](auto, auto) { return 60000.0F; }); });
   ranks.run([&](int rank) {
     all_reduce(x[rank].device(), x[rank].device(), ranks[rank],
@@ -142,11 +142,11 @@ TEST_P(Collectives, AMeanOfFp16DoesNotOverflowOnTheWay) {
 TEST_P(Collectives, AllRanksGetTheSameBitsWhereOrderMatters) {
   Ranks ranks = ranks_of(8);
   for (const int64_t rows : {1, 20}) {
-    std::vector<Mirrored> x = for_each(ranks, [&](int) {
+    std::vector<MirroredMatrix> x = for_each(ranks, [&](int) {
       return matrix(DType::f32, rows, 1000,
                     [&](int64_t, int64_t) { return std::normal_distribution<float>()(random_); });
     });
-    std::vector<Mirrored> c = poisoned(ranks, DType::f32, rows, 1000);
+    std::vector<MirroredMatrix> c = poisoned(ranks, DType::f32, rows, 1000);
     ranks.run([&](int rank) {
       all_reduce(c[rank].device(), x[rank].device(), ranks[rank], {.stream = ranks.stream(rank)});
     });
@@ -169,14 +169,15 @@ void Collectives::check_random_all_reduce(Ranks& ranks) {
                            rows, cols, name_of(in), name_of(out), name_of(activation), is_in_place, has_bias,
                            has_residual));
 
-  std::vector<Mirrored> x =
+  std::vector<MirroredMatrix> x =
       for_each(ranks, [&](int) { return integers(in, rows, halves * cols, placement()); });
-  std::vector<Mirrored> c = is_in_place ? x : for_each(ranks, [&](int) {
-    return Mirrored(context(), out, rows, cols, placement(), 64);
+  std::vector<MirroredMatrix> c = is_in_place ? x : for_each(ranks, [&](int) {
+    return MirroredMatrix(context(), out, rows, cols, placement(), 64);
   });
-  Mirrored bias = integers(wide_type(), 1, halves * cols, placement());
-  Mirrored residual = integers(wide_type(), rows, cols, placement());
-  const Mirrored stored_scale = matrix(DType::f32, 1, 1, [&](int64_t, int64_t) { return float(out_scale); });
+  MirroredMatrix bias = integers(wide_type(), 1, halves * cols, placement());
+  MirroredMatrix residual = integers(wide_type(), rows, cols, placement());
+  const MirroredMatrix stored_scale =
+      matrix(DType::f32, 1, 1, [&](int64_t, int64_t) { return float(out_scale); });
   AllReduceOptions options{.activation = activation,
                            .out_scale = flip() ? Scale(out_scale) : Scale(stored_scale.device()),
                            .pdl = static_cast<Pdl>(draw(0, 4))};
@@ -214,20 +215,22 @@ void Collectives::check_product(Ranks& ranks, int64_t m, int64_t n, int64_t k, D
                                 bool has_block_scales) {
   SCOPED_TRACE(fmt::format("{} ranks, ({},{},{}) of {}", ranks.size(), m, n, k, name_of(input)));
   const auto depth = [&](int rank, int64_t row) { return (7 * row + rank) % k; };
-  std::vector<Mirrored> a = for_each(ranks, [&](int rank) {
+  std::vector<MirroredMatrix> a = for_each(ranks, [&](int rank) {
     return matrix(input, m, k,
                   [&](int64_t row, int64_t at) { return at == depth(rank, row) ? float(row % 3 + 1) : 0; });
   });
-  std::vector<Mirrored> b = for_each(ranks, [&](int) { return integers(input, k, n, {.transposed = true}); });
+  std::vector<MirroredMatrix> b =
+      for_each(ranks, [&](int) { return integers(input, k, n, {.transposed = true}); });
   const int64_t block = has_block_scales ? kScaleBlock : kMaxExtent;
   const int64_t across = has_block_scales ? kScaleBlock : 1;
-  std::vector<Mirrored> scale_a = for_each(ranks, [&](int) { return powers_of_two(m, ceil_div(k, block)); });
-  std::vector<Mirrored> scale_b =
+  std::vector<MirroredMatrix> scale_a =
+      for_each(ranks, [&](int) { return powers_of_two(m, ceil_div(k, block)); });
+  std::vector<MirroredMatrix> scale_b =
       for_each(ranks, [&](int) { return powers_of_two(ceil_div(k, block), ceil_div(n, across)); });
-  Mirrored bias = integers(DType::bf16, 1, n);
-  Mirrored residual = integers(output, m, n);
-  std::vector<Mirrored> c = for_each(ranks, [&](int) {
-    Mirrored own(context(), output, m, n, {}, 64);
+  MirroredMatrix bias = integers(DType::bf16, 1, n);
+  MirroredMatrix residual = integers(output, m, n);
+  std::vector<MirroredMatrix> c = for_each(ranks, [&](int) {
+    MirroredMatrix own(context(), output, m, n, {}, 64);
     own.fill([&](int64_t row, int64_t col) { return float(element(residual.host(), row, col)); });
     return own;
   });
@@ -272,8 +275,8 @@ TEST_P(Collectives, NarrowProductsAreExactWhereTheyFit) {
 TEST_P(Collectives, AMissingRankIsAnErrorInTime) {
   for (const int64_t count : {8, 20000}) {
     Ranks ranks = ranks_of(4, 256 << 10, 500ms);
-    std::vector<Mirrored> x = for_each(ranks, [&](int) { return integers(DType::bf16, 1, count); });
-    std::vector<Mirrored> c = for_each(ranks, [&](int) { return integers(DType::bf16, 1, count); });
+    std::vector<MirroredMatrix> x = for_each(ranks, [&](int) { return integers(DType::bf16, 1, count); });
+    std::vector<MirroredMatrix> c = for_each(ranks, [&](int) { return integers(DType::bf16, 1, count); });
     const auto call = [&](int rank) {
       all_reduce(c[rank].device(), x[rank].device(), ranks[rank], {.stream = ranks.stream(rank)});
     };
@@ -298,22 +301,22 @@ TEST_P(Collectives, ARankWithAnotherCallIsAnErrorOnAll) {
     const auto make = [&](int rank) {
       return rank == 1 ? integers(DType::f16, odd.rows, odd.cols) : integers(DType::f16, 4, 64);
     };
-    std::vector<Mirrored> x = for_each(ranks, make);
-    std::vector<Mirrored> c = for_each(ranks, make);
-    const Mirrored bias = integers(DType::f32, 1, 64);
+    std::vector<MirroredMatrix> x = for_each(ranks, make);
+    std::vector<MirroredMatrix> c = for_each(ranks, make);
+    const MirroredMatrix bias = integers(DType::f32, 1, 64);
     const std::vector<std::string> errors = ranks.attempt([&](int rank) {
       AllReduceOptions options{.stream = ranks.stream(rank)};
       if (rank == 1 && odd.has_bias) options.bias = bias.device();
       all_reduce(c[rank].device(), x[rank].device(), ranks[rank], options);
     });
     EXPECT_THAT(errors, Each(HasSubstr("differ in size, type or steps")));
-    for (Mirrored& result : c) EXPECT_TRUE(is_all_nan(result));
+    for (MirroredMatrix& result : c) EXPECT_TRUE(is_all_nan(result));
   }
 }
 
 TEST_P(Collectives, MistakesAreRefusedAndLeaveItUsable) {
   Ranks ranks = ranks_of(2, 4096);
-  Mirrored stored = integers(DType::f32, 16, 2048);
+  MirroredMatrix stored = integers(DType::f32, 16, 2048);
   const std::vector<unsigned char> before = stored.bytes();
   const View x = stored.device().block(0, 0, 4, 8);
   const View c = stored.device().block(4, 0, 4, 8);

@@ -120,7 +120,7 @@ class Fallback : public PathTest {
   std::vector<std::string> outcome(
       int size, const std::function<void(int)>& before = [](int) {}) {
     Ranks ranks(context(), size, {.buffer_bytes = 4096}, before);
-    std::vector<Mirrored> x;
+    std::vector<MirroredMatrix> x;
     x.reserve(size);
     for (int rank = 0; rank < size; ++rank)
       x.push_back(matrix(DType::f32, 1, 500, [](auto, auto) { return 1.0F; }));
@@ -129,7 +129,7 @@ class Fallback : public PathTest {
     });
     for (int rank = 0; rank < size; ++rank) {
       x[rank].download();
-      EXPECT_EQ(bench::element(x[rank].host(), 0, 499), size);
+      EXPECT_EQ(verify::element(x[rank].host(), 0, 499), size);
       EXPECT_EQ(ranks[rank].path(), ranks[0].path());
       EXPECT_EQ(ranks[rank].passed_over(), ranks[0].passed_over());
     }

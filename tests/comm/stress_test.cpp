@@ -70,11 +70,11 @@ TEST_P(Stress, EverySumIsRight) {
   Ranks ranks(context(), size, {std::get<Path>(GetParam()), std::chrono::seconds(5), kBufferBytes});
   const jit::Source source{"between_calls", kBetweenCalls, cuda::dialect(context().device()).flags};
   Kernel between_calls = first_gpu().kernel(source, [&] { return cuda::nvrtc().compile(source).binary; });
-  const Mirrored identity =
+  const MirroredMatrix identity =
       matrix(DType::bf16, kCols, kCols, [](auto row, auto col) { return float(row == col); });
   // For each rank: x, c, and the counts of calls and errors.
-  const Mirrored data(context(), DType::bf16, std::int64_t{2} * size * kMostRows, kCols);
-  Mirrored counts = matrix(DType::i32, size, 2, [](auto, auto) { return 0.0F; });
+  const MirroredMatrix data(context(), DType::bf16, std::int64_t{2} * size * kMostRows, kCols);
+  MirroredMatrix counts = matrix(DType::i32, size, 2, [](auto, auto) { return 0.0F; });
 
   const auto enqueue_round = [&](int rank) {
     const View x = data.device().block(std::int64_t{2} * rank * kMostRows, 0, kMostRows, kCols);
@@ -131,8 +131,8 @@ TEST_P(Stress, EverySumIsRight) {
 
   counts.download();
   for (int rank = 0; rank < size; ++rank) {
-    EXPECT_GT(bench::element(counts.host(), rank, 0), 10000);
-    EXPECT_EQ(bench::element(counts.host(), rank, 1), 0) << "wrong elements on rank " << rank;
+    EXPECT_GT(verify::element(counts.host(), rank, 0), 10000);
+    EXPECT_EQ(verify::element(counts.host(), rank, 1), 0) << "wrong elements on rank " << rank;
   }
 }
 

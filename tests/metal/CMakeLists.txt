@@ -19,7 +19,7 @@ target_compile_definitions(metal_stand_in PRIVATE STAND_IN_COMPILER="${MATMUX_GX
 
 add_executable(metal_tests metal_test.cpp)
 target_compile_options(metal_tests PRIVATE -O0)
-target_link_libraries(metal_tests PRIVATE matmux_bench GTest::gmock GTest::gtest_main)
+target_link_libraries(metal_tests PRIVATE matmux_tools GTest::gmock GTest::gtest_main)
 
 # Only the shaders are instrumented, so nothing else is built twice. One process runs many cases, since it
 # compiles each shader once.

@@ -11,8 +11,8 @@ namespace matmux::metal {
 namespace {
 
 using namespace test;
-using bench::element;
-using bench::Scaling;
+using verify::element;
+using verify::Scaling;
 
 constexpr Values kExact = Values::small_integers;
 
@@ -113,7 +113,7 @@ TEST_F(MetalKernels, MapThenSinkSeeEachElementOnceAtItsOwnPlace) {
   Trial trial(context(),
               {.m = 70, .n = 131, .k = 200, .a_type = DType::f16, .values = kExact, .bias = DType::f32});
   expect_shifted(trial);
-  const Mirrored two = matrix(DType::i8, 1, 131, [](auto, auto) { return 2; });
+  const MirroredMatrix two = matrix(DType::i8, 1, 131, [](auto, auto) { return 2; });
   for (const char* tile : {"64x64x128", "64x64x128-planes2"}) {
     for (const bool has_sink : {false, true}) {
       Visits visits(context(), trial.c().device());
@@ -137,8 +137,8 @@ TEST_F(MetalKernels, MapThenSinkSeeEachElementOnceAtItsOwnPlace) {
 TEST_F(MetalKernels, TheSanitizerSeesIntoTheShader) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   const bool finds_races = ::dlsym(RTLD_DEFAULT, "__tsan_init") != nullptr;
-  const Mirrored x = matrix(DType::f16, 4, 4, [](auto, auto) { return 1; });
-  Mirrored out(context(), DType::f32, 1, 4);
+  const MirroredMatrix x = matrix(DType::f16, 4, 4, [](auto, auto) { return 1; });
+  MirroredMatrix out(context(), DType::f32, 1, 4);
   const auto misbehave = [&] {
     matmul({nullptr, DType::f32, 4, 4}, x.device(), x.device(), context(),
            {.sink = finds_races ? "out[col] = v" : "out[col + 1] = v", .buffers = {{"out", out.device()}}});
@@ -149,7 +149,7 @@ TEST_F(MetalKernels, TheSanitizerSeesIntoTheShader) {
 
 TEST_F(Metal, BadHooksAreExplained) {
   Trial trial(context(), {4, 4, 4, DType::f16});
-  const Mirrored bytes(context(), DType::e4m3, 1, 4);
+  const MirroredMatrix bytes(context(), DType::e4m3, 1, 4);
   EXPECT_THAT(error_of([&] { trial.enqueue({.epilogue = "v * gian"}); }),
               AllOf(HasSubstr("could not compile"), HasSubstr("epilogue:1"), HasSubstr("gian")));
   EXPECT_THAT(error_of([&] { trial.enqueue({.epilogue = "v // \xff"}); }), HasSubstr("UTF-8"));
@@ -160,16 +160,16 @@ TEST_F(Metal, BadHooksAreExplained) {
 }
 
 TEST_F(Metal, QuantizeIsRefused) {
-  const Mirrored x(context(), DType::f16, 1, 8);
-  const Mirrored q(context(), DType::e4m3, 1, 8);
-  const Mirrored scale(context(), DType::f32, 1, 1);
+  const MirroredMatrix x(context(), DType::f16, 1, 8);
+  const MirroredMatrix q(context(), DType::e4m3, 1, 8);
+  const MirroredMatrix scale(context(), DType::f32, 1, 1);
   EXPECT_THAT(error_of([&] { quantize(q.device(), scale.device(), x.device(), context()); }),
               HasSubstr("Apple M5 takes no e4m3"));
 }
 
 TEST_F(Metal, MemoryThatIsNotInOneBufferIsRefused) {
-  Mirrored x = matrix(DType::f32, 4, 4, [](auto, auto) { return 1; });
-  Mirrored c(context(), DType::f32, 4, 4);
+  MirroredMatrix x = matrix(DType::f32, 4, 4, [](auto, auto) { return 1; });
+  MirroredMatrix c(context(), DType::f32, 4, 4);
   const auto refusal = [&](const ConstView& a) {
     return error_of([&] { matmul(c.device(), a, x.device(), context()); });
   };
@@ -200,7 +200,7 @@ class MetalEngine : public Metal {
 
 TEST_F(MetalEngine, ItsBuffersServeAtAnyOffsetAndOutliveTheirHandles) {
   constexpr std::int64_t far = (std::int64_t{1} << 32) + 6;
-  Mirrored c(context(), DType::f32, 5, 5);
+  MirroredMatrix c(context(), DType::f32, 5, 5);
   {
     const Buffer shared = adopt(new_buffer(far + 100, kResourceStorageModeShared).get());
     const Object hidden = new_buffer(1000, kResourceStorageModePrivate);

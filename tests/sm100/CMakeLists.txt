@@ -1,7 +1,7 @@
 # The Blackwell back end, without its hardware: `ctest -L sm100`. Its model runs only on a Hopper card.
 add_executable(sm100_tests backend_test.cpp)
 target_compile_options(sm100_tests PRIVATE -O0)
-target_link_libraries(sm100_tests PRIVATE matmux_bench GTest::gmock GTest::gtest_main)
+target_link_libraries(sm100_tests PRIVATE matmux_tools GTest::gmock GTest::gtest_main)
 gtest_discover_tests(sm100_tests DISCOVERY_MODE PRE_TEST TEST_PREFIX sm100_
                      PROPERTIES LABELS sm100 ENVIRONMENT "${own_cache}")
 

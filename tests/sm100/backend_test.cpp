@@ -4,13 +4,13 @@
 #include "backend/cuda/driver.hpp"
 #include "backend/cuda/nvrtc.hpp"
 #include "backend/cuda/tma_params.hpp"
-#include "bench/choice.hpp"
-#include "bench/suite.hpp"
 #include "jit/cache.hpp"
 #include "matmux/device/sm100/descriptors.hpp"
 #include "matmux/device/sm100/geometry.hpp"
 #include "tests/fixtures.hpp"
 #include "tests/sm100/model/decode.hpp"
+#include "timing/suite.hpp"
+#include "tools/problem_form.hpp"
 
 namespace matmux::test {
 namespace {
@@ -56,12 +56,12 @@ TEST(Descriptors, DecodeToWhereTmaPutsEachElement) {
 }
 
 TEST(Dispatch, EverySuiteShapeAndTypeIsPlannedOnTheFamilyByTheHeuristic) {
-  for (const bench::Choice& form : {bench::Choice{.dtype = "e5m2", .scales = "token"},
-                                    {.scales = "block"},
-                                    {.dtype = "bf16"},
-                                    {.dtype = "f16"}}) {
+  for (const tools::ProblemForm& form : {tools::ProblemForm{.dtype = "e5m2", .scales = "token"},
+                                         {.scales = "block"},
+                                         {.dtype = "bf16"},
+                                         {.dtype = "f16"}}) {
     for (const Problem& p :
-         form.problems(bench::kSuiteShapes, {bench::kSuiteM.begin(), bench::kSuiteM.end()})) {
+         form.problems(timing::kSuiteShapes, {timing::kSuiteM.begin(), timing::kSuiteM.end()})) {
       const Plan chosen = plan(p, b200());
       ASSERT_EQ(backend_of(chosen.config.family), "sm100") << describe(p);
       ASSERT_EQ(chosen.source, PlanSource::heuristic) << "no row was measured";
@@ -70,7 +70,7 @@ TEST(Dispatch, EverySuiteShapeAndTypeIsPlannedOnTheFamilyByTheHeuristic) {
 }
 
 TEST(Dispatch, TheHeuristicHasAnAnswerForEveryM) {
-  for (const auto [n, k] : bench::kSuiteShapes) {
+  for (const auto [n, k] : timing::kSuiteShapes) {
     for (std::int64_t m = 1; m < 1 << 20; m += 1 + m / 300 * (m / 8)) {
       const Plan chosen = plan(fp8(m, n, k), b200());
       ASSERT_EQ(chosen.config.family, Family::sm100_persistent) << describe(fp8(m, n, k));
@@ -106,7 +106,7 @@ TEST(Dispatch, AnOutlierRowComesFirstButOnlyInItsWindow) {
 }
 
 TEST(Dispatch, AResidualComesByTmaAndHooksNeedNoSecondKernel) {
-  for (const std::int64_t m : bench::kSuiteM) {
+  for (const std::int64_t m : timing::kSuiteM) {
     Problem p = fp8(m, 4096, 4096, {.has_bias = true, .has_residual = true, .residual = DType::bf16});
     p.split_k = 1;
     EXPECT_EQ(plan(p, b200()).spec.store, Store::staged_residual) << m;
@@ -215,9 +215,9 @@ class Wgmma : public DeviceTest {
     return kernel;
   }
 
-  void expect_same(CUfunction kernel, const Operand& operand, Mirrored& image,
+  void expect_same(CUfunction kernel, const Operand& operand, MirroredMatrix& image,
                    std::array<u64, 2> descriptors) {
-    Mirrored sums(context(), DType::f32, 64, 64, {.packed = true});
+    MirroredMatrix sums(context(), DType::f32, 64, 64, {.packed = true});
     u64 words[] = {reinterpret_cast<u64>(image.device().data), reinterpret_cast<u64>(sums.device().data),
                    descriptors[0] & ~(1ULL << 46), descriptors[1] & ~(1ULL << 46)};
     void* arguments[] = {&words[0], &words[1], &words[2], &words[3]};
@@ -236,7 +236,7 @@ class Wgmma : public DeviceTest {
       float wanted = 0;
       for (u32 k = 0; k < 32 / size; ++k)
         wanted += decoded(descriptors[0], i / 64, k) * decoded(descriptors[1], i % 64, k);
-      ASSERT_EQ(bench::element(sums.host(), i / 64, i % 64), wanted) << fmt::format(
+      ASSERT_EQ(verify::element(sums.host(), i / 64, i % 64), wanted) << fmt::format(
           "{} at {}, by {:x} and {:x}", name_of(operand.type), i, descriptors[0], descriptors[1]);
     }
   }
@@ -250,8 +250,8 @@ TEST_F(Wgmma, ReadsWhatTheModelDecodes) {
   for (const Operand operand :
        {Operand{DType::e4m3}, Operand{DType::e5m2}, Operand{DType::f16}, Operand{DType::f32},
         Operand{DType::bf16}, Operand{DType::bf16, Layout::mn_major}}) {
-    Mirrored image = matrix(operand.type, 1, 32768 / size_of(operand.type),
-                            [&](auto, auto) { return float(random() % 9) - 4; });
+    MirroredMatrix image = matrix(operand.type, 1, 32768 / size_of(operand.type),
+                                  [&](auto, auto) { return float(random() % 9) - 4; });
     CUfunction kernel = load(operand);
     const auto any = [&](u64 swizzle) {
       return random() % 8 * 64 | (1 + random() % 2) * 64 << 16 | (1 + random() % 2) * 64 << 32 | 1ULL << 46 |

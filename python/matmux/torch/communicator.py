@@ -32,7 +32,7 @@ class Communicator(_native.Communicator):
         device: torch.device | str | int | None = None,
         *,
         path: Path | None = None,
-        timeout: float = 60,
+        timeout: float = 600,
         buffer_bytes: int = 64 << 20,
         narrow_products: bool = False,
     ) -> None:

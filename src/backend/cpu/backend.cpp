@@ -1,8 +1,5 @@
 #include "backend/cpu/backend.hpp"
 
-#include <omp.h>
-#include <pthread.h>
-
 #include <algorithm>
 #include <chrono>
 #include <cstring>
@@ -64,11 +61,6 @@ class CpuBackend final : public Backend {
 
 }  // namespace
 
-std::shared_ptr<Backend> open() {
-  // A forked child would wait for ever for its parent's OpenMP threads, unless they were dismissed first.
-  [[maybe_unused]] static const int registered =
-      ::pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
-  return std::make_shared<CpuBackend>();
-}
+std::shared_ptr<Backend> open() { return std::make_shared<CpuBackend>(); }
 
 }  // namespace matmux::cpu

@@ -124,7 +124,7 @@ class DirectRoute final : public GpuRoute {
   /// Loading a kernel may wait for the GPU, which a call must not do while other ranks wait for it.
   void load_kernels(Backend& backend, const std::optional<SwitchModel>& model) {
     const std::string_view fabric = model ? model->fabric : kRealSwitch;
-    parallel_for((has_switch_ ? 3 : 2) * std::ssize(kTermTypes), [&](std::size_t index) {
+    parallel_set_up((has_switch_ ? 3 : 2) * std::ssize(kTermTypes), [&](std::size_t index) {
       const auto method = Method(index / kTermTypes.size());
       const DType terms = kTermTypes[index % kTermTypes.size()];
       jit::Source source =

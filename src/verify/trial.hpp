@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "bench/mirrored.hpp"
+#include "verify/mirrored_matrix.hpp"
 
-namespace matmux::bench {
+namespace matmux::verify {
 
 /// With small integers, every scale is a power of two, and results must be exact unless an activation curves.
 enum class Values { small_integers, normal };
@@ -41,12 +41,12 @@ class Trial {
  public:
   Trial(const Context& context, const Case& spec);
 
-  [[nodiscard]] Mirrored& a() { return a_; }
-  [[nodiscard]] Mirrored& b() { return b_; }
-  [[nodiscard]] Mirrored& c() { return c_; }
+  [[nodiscard]] MirroredMatrix& a() { return a_; }
+  [[nodiscard]] MirroredMatrix& b() { return b_; }
+  [[nodiscard]] MirroredMatrix& c() { return c_; }
 
   /// Every other matrix that a call reads.
-  [[nodiscard]] std::vector<Mirrored*> extras();
+  [[nodiscard]] std::vector<MirroredMatrix*> extras();
 
   /// The case's scales and steps, added to `options`.
   [[nodiscard]] Options complete(Options options = {}) const;
@@ -68,25 +68,25 @@ class Trial {
   struct DrawnScale {
     Scaling form = Scaling::none;
     float number = 1;
-    std::optional<Mirrored> stored;
+    std::optional<MirroredMatrix> stored;
 
     [[nodiscard]] Scale argument() const { return stored ? Scale(stored->device()) : Scale(number); }
     [[nodiscard]] double at(std::int64_t row, std::int64_t col);
   };
 
   DrawnScale draw_scale(Scaling form, std::int64_t rows, std::int64_t cols, float size);
-  Mirrored draw(DType type, std::int64_t rows, std::int64_t cols, const Placement& placement,
-                std::int64_t guard_bytes = 0);
+  MirroredMatrix draw(DType type, std::int64_t rows, std::int64_t cols, const Placement& placement,
+                      std::int64_t guard_bytes = 0);
   void work_out_answer();
   void reset_c();
 
   Context context_;
   Case spec_;
   std::mt19937 random_;
-  Mirrored a_, b_, c_;
+  MirroredMatrix a_, b_, c_;
   DrawnScale scale_a_, scale_b_, out_scale_;
-  std::optional<Mirrored> bias_, residual_;
+  std::optional<MirroredMatrix> bias_, residual_;
   std::vector<Expected> expected_;
 };
 
-}  // namespace matmux::bench
+}  // namespace matmux::verify

@@ -1,8 +1,8 @@
-#include "bench/plan_json.hpp"
+#include "tools/plan_json.hpp"
 
 #include <nlohmann/json.hpp>
 
-namespace matmux::bench {
+namespace matmux::tools {
 
 std::string plan_json(const Problem& problem, const Device& device, const Plan& chosen) {
   nlohmann::ordered_json candidates = nlohmann::ordered_json::array();
@@ -42,4 +42,4 @@ std::string plan_json(const Problem& problem, const Device& device, const Plan& 
   return all.dump(2);
 }
 
-}  // namespace matmux::bench
+}  // namespace matmux::tools

@@ -1,4 +1,4 @@
-#include "bench/workload.hpp"
+#include "timing/workload.hpp"
 
 #include <fmt/format.h>
 
@@ -11,8 +11,13 @@
 #include "support/fail.hpp"
 #include "support/parallel.hpp"
 
-namespace matmux::bench {
+namespace matmux::timing {
 namespace {
+
+using verify::dot;
+using verify::kPoison;
+using verify::row_of;
+using verify::Tolerance;
 
 constexpr std::int64_t kRotatedBytes = 320'000'000;
 constexpr std::int64_t kMostCopies = 512;
@@ -67,7 +72,7 @@ Product our_product(const Context& context, const Options& options) {
   };
 }
 
-void Pool::reserve(std::int64_t elements) {
+void OperandPool::reserve(std::int64_t elements) {
   if (elements <= elements_) return;
   buffer_.reset();
   elements_ = 0;
@@ -77,6 +82,7 @@ void Pool::reserve(std::int64_t elements) {
     std::vector<decltype(zero)> staged(std::min<std::int64_t>(elements, 1 << 25));
     for (std::int64_t first = 0; first < elements; first += std::ssize(staged)) {
       const std::int64_t count = std::min<std::int64_t>(std::ssize(staged), elements - first);
+      interrupt();
       fill_normal(staged.data(), count, first);
       context_.upload(cut(first, 1, count).data, staged.data(), count * sizeof zero);
     }
@@ -84,11 +90,11 @@ void Pool::reserve(std::int64_t elements) {
   elements_ = elements;
 }
 
-View Pool::cut(std::int64_t first, std::int64_t rows, std::int64_t cols) const {
+View OperandPool::cut(std::int64_t first, std::int64_t rows, std::int64_t cols) const {
   return {static_cast<std::byte*>(buffer_.get()) + first * size_of(type_), type_, rows, cols};
 }
 
-Workload::Workload(Pool& pool, const Problem& problem) : pool_(pool), problem_(problem) {
+Workload::Workload(OperandPool& pool, const Problem& problem) : pool_(pool), problem_(problem) {
   const auto [m, n, k] = std::tuple(problem.m, problem.n, problem.k);
   if (std::min({m, n, k}) < 1 || std::max({m * k, n * k, m * n}) > kLargestOperand) {
     fail(ErrorKind::argument, "each matrix to be timed must have from 1 to 2^36 elements, but {}",
@@ -108,6 +114,7 @@ Workload::Workload(Pool& pool, const Problem& problem) : pool_(pool), problem_(p
   const EpilogueOps& ops = problem.ops;
   std::vector<std::vector<double>> gates, ups;
   for (const std::int64_t col : sample_cols_) {
+    interrupt();
     gates.push_back(fetch_row(first.b.transposed(), col));
     ups.push_back(problem.is_gated() ? fetch_row(first.b.transposed(), problem.c_cols() + col)
                                      : gates.back());
@@ -164,6 +171,13 @@ Operands Workload::operands(Side side, std::int64_t copy) const {
           .ops = steps_};
 }
 
+Problem Workload::packed_problem() const {
+  Operands first = operands(Side::ours, 0);
+  first.ops.split_k = problem_.split_k;
+  first.ops.config = problem_.config;
+  return Problem::of(first.c, first.a, first.b, first.ops);
+}
+
 std::vector<double> Workload::fetch_row(const ConstView& on_device, std::int64_t row) const {
   std::vector<std::byte> bytes(((on_device.cols - 1) * on_device.col_stride + 1) * size_of(on_device.type));
   context().download(bytes.data(), on_device.address(row, 0), bytes.size());
@@ -175,6 +189,7 @@ std::optional<std::string> Workload::check(const Product& product) const {
   const std::vector<unsigned char> poison(first.c.cols * size_of(first.c.type), kPoison);
   for (const std::int64_t row : sample_rows_)
     context().upload(first.c.address(row, 0), poison.data(), poison.size());
+  interrupt();
   product(first, nullptr);
 
   const Tolerance tolerance = Tolerance::rounding(problem_, context().device().platform == Platform::cuda);
@@ -191,20 +206,24 @@ std::optional<std::string> Workload::check(const Product& product) const {
   return std::nullopt;
 }
 
-Contender Workload::record(const Product& product, Side side) const {
+RecordedCalls Workload::record(const Product& product, Side side) const {
   // A replay must be long enough for its ends, where nothing overlaps, not to count.
   const double call_us = plan(problem_, context().device()).estimated_us;
   const auto laps =
       static_cast<std::int64_t>(std::ceil(kShortestReplayUs / (std::max(call_us, 1.0) * double(copies_))));
   const std::int64_t calls = laps * copies_;
   const auto enqueue = [this, product, side, calls](Stream stream) {
-    for (std::int64_t call = 0; call < calls; ++call) product(operands(side, call), stream);
+    for (std::int64_t call = 0; call < calls; ++call) {
+      interrupt();
+      product(operands(side, call), stream);
+    }
   };
   return {context().record(enqueue), calls};
 }
 
-std::vector<double> race(const std::vector<Contender>& contenders, int rounds, double seconds) {
-  for (const Contender& contender : contenders) contender.replay();
+std::vector<double> time_interleaved(const std::vector<RecordedCalls>& contenders, int rounds,
+                                     double seconds) {
+  for (const RecordedCalls& contender : contenders) contender.replay();
   std::vector<std::vector<double>> times(contenders.size());
   std::vector<std::size_t> order(contenders.size());
   std::iota(order.begin(), order.end(), 0);
@@ -226,4 +245,4 @@ std::vector<double> race(const std::vector<Contender>& contenders, int rounds, d
   return medians;
 }
 
-}  // namespace matmux::bench
+}  // namespace matmux::timing

@@ -1,4 +1,4 @@
-#include "bench/reference.hpp"
+#include "verify/oracle.hpp"
 
 #include <fmt/format.h>
 
@@ -6,7 +6,7 @@
 #include <cmath>
 #include <numbers>
 
-namespace matmux::bench {
+namespace matmux::verify {
 namespace {
 
 struct Format {
@@ -113,4 +113,4 @@ std::optional<std::string> Tolerance::judge(double found, const Expected& expect
   return fmt::format("c[{},{}] is {}, but should be {} within {:.3g}", row, col, found, wanted, allowed);
 }
 
-}  // namespace matmux::bench
+}  // namespace matmux::verify

@@ -2,20 +2,20 @@
 
 #include <vector>
 
-#include "bench/workload.hpp"
+#include "timing/workload.hpp"
 
-namespace matmux::bench {
+namespace matmux::tools {
 
-struct Vendor {
+struct VendorLibrary {
   std::string name;
   /// The algorithms that its heuristic proposes for operands like these, with these very scales. It may have
   /// none.
-  std::function<std::vector<Product>(const Operands&)> proposals;
+  std::function<std::vector<timing::Product>(const timing::Operands&)> proposals;
 };
 
 /// The peer on NVIDIA cards, in the same accumulation mode as ours. It takes products with no epilogue, and
 /// runs on the first visible GPU. Group scales must be contiguous along M, and block scales along K. Throws
 /// if the library is missing.
-Vendor cublaslt(const Context& context);
+VendorLibrary cublaslt(const Context& context);
 
-}  // namespace matmux::bench
+}  // namespace matmux::tools

@@ -9,7 +9,7 @@
 
 #include "matmux/problem.hpp"
 
-namespace matmux::bench {
+namespace matmux::verify {
 
 /// A byte that makes a NaN of every floating-point type but FNUZ, where it is the lowest number.
 constexpr unsigned char kPoison = 0xff;
@@ -19,9 +19,10 @@ std::vector<double> row_of(const ConstView& host, std::int64_t row);
 
 struct Expected {
   double value = 0;
-  double magnitude =
-      0;             ///< the sum of |a||b|, as it reaches the value: the error of the K sum is a share of it
-  double terms = 0;  ///< likewise for the FP32 steps after the sum
+  /// The sum of |a||b|, scaled as the value is. The error of the sum over K is a share of it.
+  double magnitude = 0;
+  /// Likewise for the FP32 operations after the sum.
+  double terms = 0;
 
   [[nodiscard]] Expected times(double factor) const;
   [[nodiscard]] Expected plus(double term) const;
@@ -52,4 +53,4 @@ class Tolerance {
   double accumulation_;
 };
 
-}  // namespace matmux::bench
+}  // namespace matmux::verify

@@ -5,13 +5,13 @@
 #include <string>
 #include <vector>
 
-#include "bench/suite.hpp"
 #include "matmux/matmux.hpp"
+#include "timing/suite.hpp"
 
-namespace matmux::bench {
+namespace matmux::tools {
 
 /// Types, steps and kernel choice, as the command line's flags and Python's keywords give them.
-struct Choice {
+struct ProblemForm {
   std::string dtype{};  ///< e4m3 if empty
   std::string out_dtype{};
   std::string activation = "none";
@@ -28,7 +28,7 @@ struct Choice {
   [[nodiscard]] Problem problem(std::int64_t m, std::int64_t n, std::int64_t k) const;
 
   /// Shape by shape, with M rising.
-  [[nodiscard]] std::vector<Problem> problems(std::span<const Shape> shapes,
+  [[nodiscard]] std::vector<Problem> problems(std::span<const timing::Shape> shapes,
                                               std::vector<std::int64_t> ms) const;
 
   [[nodiscard]] std::optional<Config> forced() const {
@@ -36,4 +36,4 @@ struct Choice {
   }
 };
 
-}  // namespace matmux::bench
+}  // namespace matmux::tools

@@ -1,3 +1,4 @@
+// The shapes that `matmux bench` and `matmux tune` take by default, and how their times are summed up.
 #pragma once
 
 #include <array>
@@ -9,7 +10,7 @@
 
 #include "matmux/device.hpp"
 
-namespace matmux::bench {
+namespace matmux::timing {
 
 struct Shape {
   std::int64_t n, k;
@@ -39,9 +40,6 @@ inline std::vector<std::int64_t> worth_timing(std::span<const std::int64_t> ms, 
   return kept;
 }
 
-/// How many of the cost model's best `tune` times.
-inline constexpr std::size_t kShortlist = 24;
-
 inline constexpr std::array<std::string_view, 3> kRanges{"decode", "middle", "prefill"};
 
 constexpr std::string_view range_of(std::int64_t m) { return kRanges[m <= 64 ? 0 : m < 1024 ? 1 : 2]; }
@@ -52,4 +50,4 @@ inline double geometric_mean(std::span<const double> ratios) {
   return std::exp(log_sum / double(ratios.size()));
 }
 
-}  // namespace matmux::bench
+}  // namespace matmux::timing

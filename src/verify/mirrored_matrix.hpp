@@ -3,10 +3,10 @@
 #include <functional>
 #include <vector>
 
-#include "bench/reference.hpp"
 #include "matmux/matmux.hpp"
+#include "verify/oracle.hpp"
 
-namespace matmux::bench {
+namespace matmux::verify {
 
 /// How a matrix lies in its allocation. By default it is row-major, with rows padded to 16 bytes.
 struct Placement {
@@ -19,10 +19,10 @@ struct Placement {
 };
 
 /// A matrix on the host and its twin on the device. Every byte around and between its elements is poison.
-class Mirrored {
+class MirroredMatrix {
  public:
-  Mirrored(const Context& context, DType type, std::int64_t rows, std::int64_t cols,
-           const Placement& placement = {}, std::int64_t guard_bytes = 0);
+  MirroredMatrix(const Context& context, DType type, std::int64_t rows, std::int64_t cols,
+                 const Placement& placement = {}, std::int64_t guard_bytes = 0);
 
   [[nodiscard]] View host() { return at(bytes_.data()); }
   [[nodiscard]] View device() const { return at(buffer_.get()); }
@@ -48,4 +48,4 @@ class Mirrored {
   Buffer buffer_;
 };
 
-}  // namespace matmux::bench
+}  // namespace matmux::verify

@@ -1,12 +1,12 @@
-#include "bench/choice.hpp"
+#include "tools/problem_form.hpp"
 
 #include <algorithm>
 
 #include "support/fail.hpp"
 
-namespace matmux::bench {
+namespace matmux::tools {
 
-Problem Choice::problem(std::int64_t m, std::int64_t n, std::int64_t k) const {
+Problem ProblemForm::problem(std::int64_t m, std::int64_t n, std::int64_t k) const {
   if (scales != "tensor" && scales != "token" && scales != "channel" && scales != "block") {
     fail(ErrorKind::argument, "scales must be tensor, token, channel or block, but it is '{}'", scales);
   }
@@ -32,15 +32,16 @@ Problem Choice::problem(std::int64_t m, std::int64_t n, std::int64_t k) const {
   return packed;
 }
 
-std::vector<Problem> Choice::problems(std::span<const Shape> shapes, std::vector<std::int64_t> ms) const {
+std::vector<Problem> ProblemForm::problems(std::span<const timing::Shape> shapes,
+                                           std::vector<std::int64_t> ms) const {
   std::sort(ms.begin(), ms.end());
   ms.erase(std::unique(ms.begin(), ms.end()), ms.end());
   std::vector<Problem> all;
   all.reserve(shapes.size() * ms.size());
-  for (const Shape& shape : shapes) {
+  for (const timing::Shape& shape : shapes) {
     for (const std::int64_t m : ms) all.push_back(problem(m, shape.n, shape.k));
   }
   return all;
 }
 
-}  // namespace matmux::bench
+}  // namespace matmux::tools

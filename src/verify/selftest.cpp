@@ -1,13 +1,13 @@
-#include "bench/selftest.hpp"
+#include "verify/selftest.hpp"
 
 #include <fmt/format.h>
 
 #include <array>
 
-#include "bench/ability.hpp"
 #include "plan/passes.hpp"
+#include "verify/supported_types.hpp"
 
-namespace matmux::bench {
+namespace matmux::verify {
 namespace {
 
 constexpr Values kIntegers = Values::small_integers;
@@ -127,7 +127,7 @@ std::vector<Entry> entries_for(const Exercise& exercise, std::size_t number, con
     const Config config{verdict.config.family, verdict.config.tiling, exercise.planes,
                         exercise.repack && !reads_any_layout(device)};
     Entry entry{&verdict, trial.problem({.config = exercise.is_for_every_config ? verdict.config : config})};
-    if (serves(entry.problem, device)) entries.push_back(std::move(entry));
+    if (has_kernel(entry.problem, device)) entries.push_back(std::move(entry));
   }
   const std::size_t apart = exercise.is_for_every_config ? 1 : ceil_div(entries.size(), kConfigsAFeature);
   std::size_t position = number;
@@ -147,7 +147,7 @@ std::vector<Verdict> selftest(const Context& context, const std::vector<Config>&
 
   const std::vector<Exercise> all = exercises(small);
   for (std::size_t number = 0; number < all.size(); ++number) {
-    Trial trial(context, adapted(all[number].spec, context.device()));
+    Trial trial(context, with_supported_types(all[number].spec, context.device()));
     const std::vector<Entry> entries = entries_for(all[number], number, trial, verdicts, context.device());
     std::vector<Problem> problems(entries.size());
     for (std::size_t i = 0; i < entries.size(); ++i) problems[i] = entries[i].problem;
@@ -169,4 +169,4 @@ std::vector<Verdict> selftest(const Context& context, const std::vector<Config>&
   return verdicts;
 }
 
-}  // namespace matmux::bench
+}  // namespace matmux::verify

@@ -6,7 +6,7 @@
 
 #include "matmux/matmux.hpp"
 
-namespace matmux::bench {
+namespace matmux::verify {
 
 struct Verdict {
   Config config;
@@ -20,4 +20,4 @@ struct Verdict {
 std::vector<Verdict> selftest(const Context& context, const std::vector<Config>& configs, bool small,
                               const std::function<void(std::size_t, std::size_t)>& progress = {});
 
-}  // namespace matmux::bench
+}  // namespace matmux::verify

@@ -1,11 +1,11 @@
-#include "bench/trial.hpp"
+#include "verify/trial.hpp"
 
 #include <algorithm>
 #include <cmath>
 
 #include "support/parallel.hpp"
 
-namespace matmux::bench {
+namespace matmux::verify {
 namespace {
 
 constexpr std::int64_t kGuardBytes = 4096;
@@ -35,11 +35,11 @@ Trial::Trial(const Context& context, const Case& spec)
   reset_c();
 }
 
-Mirrored Trial::draw(DType type, std::int64_t rows, std::int64_t cols, const Placement& placement,
-                     std::int64_t guard_bytes) {
+MirroredMatrix Trial::draw(DType type, std::int64_t rows, std::int64_t cols, const Placement& placement,
+                           std::int64_t guard_bytes) {
   std::normal_distribution<float> normal(0, type == DType::i8 ? kIntegerSpread : 1);
   std::uniform_int_distribution<int> integer(-3, 3);
-  Mirrored drawn(context_, type, rows, cols, placement, guard_bytes);
+  MirroredMatrix drawn(context_, type, rows, cols, placement, guard_bytes);
   drawn.fill([&](std::int64_t, std::int64_t) {
     return spec_.values == Values::normal ? normal(random_) : static_cast<float>(integer(random_));
   });
@@ -99,9 +99,9 @@ void Trial::reset_c() {
     context_.upload(c_.device_allocation(), residual_->bytes().data(), residual_->bytes().size());
 }
 
-std::vector<Mirrored*> Trial::extras() {
-  std::vector<Mirrored*> present;
-  for (std::optional<Mirrored>* extra :
+std::vector<MirroredMatrix*> Trial::extras() {
+  std::vector<MirroredMatrix*> present;
+  for (std::optional<MirroredMatrix>* extra :
        {&scale_a_.stored, &scale_b_.stored, &out_scale_.stored, &bias_, &residual_}) {
     if (*extra) present.push_back(&**extra);
   }
@@ -158,4 +158,4 @@ std::optional<std::string> Trial::judge(const Options& options) {
   return first == faults.end() ? std::nullopt : *first;
 }
 
-}  // namespace matmux::bench
+}  // namespace matmux::verify

@@ -1,3 +1,4 @@
+// Products on random operands, to be checked and timed. tune() and the benchmarks share this method.
 #pragma once
 
 #include <functional>
@@ -5,10 +6,10 @@
 #include <string>
 #include <vector>
 
-#include "bench/reference.hpp"
 #include "matmux/matmux.hpp"
+#include "verify/oracle.hpp"
 
-namespace matmux::bench {
+namespace matmux::timing {
 
 constexpr float kScaleA = 0.5F;
 constexpr float kScaleB = 0.125F;
@@ -26,9 +27,11 @@ Product our_product(const Context& context, const Options& options);
 
 /// Random normal values on the device, to cut operands from. Making them takes longer than timing a product,
 /// so one pool serves a whole sweep.
-class Pool {
+class OperandPool {
  public:
-  Pool(Context context, DType type) : context_(std::move(context)), type_(type) {}
+  /// The pool and its workloads call `interrupt` between their steps. It may throw to stop them.
+  OperandPool(Context context, DType type, std::function<void()> interrupt = {})
+      : context_(std::move(context)), type_(type), interrupt_(std::move(interrupt)) {}
 
   /// Growing invalidates what was cut earlier.
   void reserve(std::int64_t elements);
@@ -37,18 +40,23 @@ class Pool {
   [[nodiscard]] DType type() const { return type_; }
   [[nodiscard]] View cut(std::int64_t first, std::int64_t rows, std::int64_t cols) const;
 
+  void interrupt() const {
+    if (interrupt_) interrupt_();
+  }
+
  private:
   Context context_;
   DType type_;
+  std::function<void()> interrupt_;
   std::int64_t elements_ = 0;
   Buffer buffer_;
 };
 
-/// Whose weights a product reads. One that marks its reads evict-first would otherwise leave the other's
-/// lines in L2, and then hit them.
+/// Each side has its own copies of the weights. If they shared, a kernel that marks its reads evict-first
+/// would leave in L2 the lines that the other had loaded, and gain by hitting them.
 enum class Side { ours, peer };
 
-struct Contender {
+struct RecordedCalls {
   Replay replay;
   std::int64_t calls;
 };
@@ -58,24 +66,28 @@ struct Contender {
 /// them.
 class Workload {
  public:
-  Workload(Pool& pool, const Problem& problem);
+  Workload(OperandPool& pool, const Problem& problem);
 
   [[nodiscard]] const Problem& problem() const { return problem_; }
   [[nodiscard]] const Context& context() const { return pool_.context(); }
   [[nodiscard]] Operands operands(Side side, std::int64_t copy) const;
+  void interrupt() const { pool_.interrupt(); }
+
+  /// The problem that these operands make. It differs from problem() where that has padded or odd strides.
+  [[nodiscard]] Problem packed_problem() const;
 
   /// Runs the product once. Some rows of c, the first and last among them, must be written in full, and right
   /// at a sample of columns.
   [[nodiscard]] std::optional<std::string> check(const Product& product) const;
 
   /// Back-to-back calls that rotate through the copies. It keeps a reference to the workload.
-  [[nodiscard]] Contender record(const Product& product, Side side) const;
+  [[nodiscard]] RecordedCalls record(const Product& product, Side side) const;
 
  private:
   [[nodiscard]] Options make_steps();
   [[nodiscard]] std::vector<double> fetch_row(const ConstView& on_device, std::int64_t row) const;
 
-  const Pool& pool_;
+  const OperandPool& pool_;
   Problem problem_;
   std::int64_t weight_pitch_;
   std::int64_t copies_;
@@ -83,11 +95,12 @@ class Workload {
   std::vector<Buffer> extras_;
   Options steps_;
   std::vector<std::int64_t> sample_rows_, sample_cols_;
-  std::vector<Expected> expected_;
+  std::vector<verify::Expected> expected_;
 };
 
 /// Replays the contenders in turn, for at least so many rounds and seconds, and returns each one's median
 /// microseconds a call. Taking turns matters: large products are limited by power, and the first runs cooler.
-std::vector<double> race(const std::vector<Contender>& contenders, int rounds, double seconds = 0);
+std::vector<double> time_interleaved(const std::vector<RecordedCalls>& contenders, int rounds,
+                                     double seconds = 0);
 
-}  // namespace matmux::bench
+}  // namespace matmux::timing

@@ -1,4 +1,4 @@
-#include "bench/cublaslt.hpp"
+#include "tools/cublaslt.hpp"
 
 #include <algorithm>
 #include <bit>
@@ -9,8 +9,13 @@
 #ifdef MATMUX_HAS_CUBLASLT
 #include <cublasLt.h>
 
-namespace matmux::bench {
+namespace matmux::tools {
 namespace {
+
+using timing::kScaleA;
+using timing::kScaleB;
+using timing::Operands;
+using timing::Product;
 
 constexpr std::size_t kWorkspaceBytes = std::size_t{64} << 20;
 constexpr int kProposals = 8;
@@ -153,20 +158,20 @@ std::vector<Product> propose(const std::shared_ptr<Session>& session, const Oper
 
 }  // namespace
 
-Vendor cublaslt(const Context& context) {
+VendorLibrary cublaslt(const Context& context) {
   const std::size_t number = api().cublasLtGetVersion();
   return {fmt::format("cuBLASLt {}.{}.{}", number / 10000, number / 100 % 100, number % 100),
           std::bind_front(propose, std::make_shared<Session>(context))};
 }
 
-}  // namespace matmux::bench
+}  // namespace matmux::tools
 #else
-namespace matmux::bench {
+namespace matmux::tools {
 
-Vendor cublaslt(const Context& /*context*/) {
+VendorLibrary cublaslt(const Context& /*context*/) {
   fail(ErrorKind::device,
        "cuBLASLt is not timed: matmux was built on a machine without the CUDA toolkit's headers");
 }
 
-}  // namespace matmux::bench
+}  // namespace matmux::tools
 #endif

@@ -4,7 +4,7 @@
 
 #include "matmux/matmux.hpp"
 
-namespace matmux::bench {
+namespace matmux::tools {
 
 /// The usual rule of thumb for Hopper FP8, as a baseline for the cost model: the widest tile up to 160 that
 /// divides N, 64 rows high until there are over 1024 rows and more tiles than SMs. Empty where it has no
@@ -18,4 +18,4 @@ inline std::optional<Config> divisor_rule(const Problem& p, const Device& device
                 {.m = is_tall ? 128 : 64, .n = width, .k = 128, .stages = is_tall ? 4 : 6}};
 }
 
-}  // namespace matmux::bench
+}  // namespace matmux::tools

@@ -1,12 +1,12 @@
-#include "bench/mirrored.hpp"
+#include "verify/mirrored_matrix.hpp"
 
 #include <algorithm>
 #include <cstring>
 
-namespace matmux::bench {
+namespace matmux::verify {
 
-Mirrored::Mirrored(const Context& context, DType type, std::int64_t rows, std::int64_t cols,
-                   const Placement& placement, std::int64_t guard_bytes)
+MirroredMatrix::MirroredMatrix(const Context& context, DType type, std::int64_t rows, std::int64_t cols,
+                               const Placement& placement, std::int64_t guard_bytes)
     : context_(context) {
   const std::int64_t size = size_of(type);
   const std::int64_t lines = placement.transposed ? cols : rows;
@@ -22,30 +22,30 @@ Mirrored::Mirrored(const Context& context, DType type, std::int64_t rows, std::i
   poison();
 }
 
-View Mirrored::at(void* allocation) const {
+View MirroredMatrix::at(void* allocation) const {
   View placed = shape_;
   placed.data = static_cast<unsigned char*>(allocation) + origin_;
   return placed;
 }
 
-void Mirrored::fill(const std::function<float(std::int64_t, std::int64_t)>& value) {
+void MirroredMatrix::fill(const std::function<float(std::int64_t, std::int64_t)>& value) {
   std::vector<float> values(shape_.rows * shape_.cols);
   for (std::int64_t i = 0; i < std::ssize(values); ++i) values[i] = value(i / shape_.cols, i % shape_.cols);
   convert(host(), view(values.data(), shape_.rows, shape_.cols));
   context_.upload(buffer_.get(), bytes_.data(), bytes_.size());
 }
 
-void Mirrored::poison() {
+void MirroredMatrix::poison() {
   std::fill(bytes_.begin(), bytes_.end(), kPoison);
   context_.upload(buffer_.get(), bytes_.data(), bytes_.size());
 }
 
-void Mirrored::download() {
+void MirroredMatrix::download() {
   context_.synchronize();
   context_.download(bytes_.data(), buffer_.get(), bytes_.size());
 }
 
-bool Mirrored::surroundings_intact() const {
+bool MirroredMatrix::surroundings_intact() const {
   std::vector<unsigned char> rest = bytes_;
   const View elements = at(rest.data());
   for (std::int64_t row = 0; row < elements.rows; ++row) {
@@ -56,4 +56,4 @@ bool Mirrored::surroundings_intact() const {
   return std::all_of(rest.begin(), rest.end(), [](unsigned char byte) { return byte == kPoison; });
 }
 
-}  // namespace matmux::bench
+}  // namespace matmux::verify

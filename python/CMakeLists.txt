@@ -6,7 +6,7 @@ find_package(nanobind CONFIG REQUIRED)
 file(GLOB native_sources CONFIGURE_DEPENDS native/*.cpp)
 nanobind_add_module(matmux_python NB_SUPPRESS_WARNINGS NOMINSIZE ${native_sources})
 target_compile_options(nanobind-static PRIVATE -Wno-shadow)
-target_link_libraries(matmux_python PRIVATE matmux_tools)
+target_link_libraries(matmux_python PRIVATE matmux_tools ${CMAKE_DL_LIBS})
 set(package "${CMAKE_CURRENT_BINARY_DIR}/matmux")
 set_target_properties(matmux_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY "${package}")
 

@@ -8,6 +8,7 @@ _Array = TypeVar("_Array")
 _DType: TypeAlias = Any  # a name, or a dtype of NumPy's or PyTorch's
 Activation: TypeAlias = Literal["relu", "gelu", "gelu_tanh", "silu", "swiglu"]
 Granularity: TypeAlias = Literal["tensor", "token", "group"]
+ScaleUnit: TypeAlias = Literal["channel", "block"]
 Path: TypeAlias = Literal["multimem", "peer", "nccl", "host"]
 Pdl: TypeAlias = Literal["off", "on", "at_beginning", "no_wait"]
 
@@ -57,6 +58,7 @@ def matmul(
     out_dtype: _DType = None,
     scale_a: object = None,
     scale_b: object = None,
+    scale_b_per: ScaleUnit | None = None,
     bias: object = None,
     residual: object = None,
     activation: Activation | None = None,
@@ -113,6 +115,18 @@ def tune(
     device: object = None,
     **form: Unpack[_Form],
 ) -> list[dict[str, Any]]: ...
+def runs_directly(first: object) -> bool: ...
+def try_scaled_mm(
+    a: _Array,
+    b: _Array,
+    scale_a: _Array,
+    scale_b: _Array,
+    bias: _Array | None,
+    out_scale: _Array | None,
+    out_dtype: _DType,
+    fast_accum: bool,
+    out: _Array | None,
+) -> _Array | None: ...
 def quantized_linear(
     input: _Array,
     weight: _Array,
@@ -127,4 +141,4 @@ def quantized_linear(
 def cublaslt_proposals(
     a: _Array, b: _Array, out: _Array, scale_a: _Array | None, scale_b: _Array | None
 ) -> list[Callable[[_Array, _Array, _Array], None]]: ...
-def default_out_dtype(dtype: _DType, has_steps: bool) -> str: ...
+def default_out_dtype(dtype: _DType, has_epilogue: bool) -> str: ...

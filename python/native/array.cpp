@@ -74,14 +74,24 @@ void Array::read_numpy() {
 }
 
 void Array::read_pytorch() {
+  const PyTorch& torch = *PyTorch::imported();
+  nb::dlpack::dltensor described;
   try {
-    take(PyTorch::imported()->describe(object_));
+    described = torch.describe(object_);
   } catch (const nb::python_error&) {
     fail(ErrorKind::type,
          "{}: {} must be a dense tensor in a CPU's or GPU's memory, but it is a {} of {} on {}, with layout "
          "{}",
          operation_, name_, nb::inst_name(object_).c_str(), text_of(object_.attr("dtype")),
          text_of(object_.attr("device")), text_of(object_.attr("layout")));
+  }
+  take(described);
+  if (!torch.is_backed(object_, described)) {
+    fail(ErrorKind::argument,
+         "{0}: {1} is a {2} of {3}, but its storage does not hold that many values: it was freed or resized, "
+         "or {1} "
+         "is a subclass that keeps its values in another form, such as a quantised weight",
+         operation_, name_, nb::inst_name(object_).c_str(), text_of(shape_));
   }
 }
 
@@ -135,10 +145,7 @@ void Array::require_plain_values() const {
          "torch.inference_mode() or torch.no_grad()",
          operation_, name_);
   }
-  // Only the imaginary parts of conjugates are, and those lie at odd elements. Asking costs a twentieth of a
-  // call.
-  const bool is_odd = (reinterpret_cast<std::uintptr_t>(data_) & size_of(type_)) != 0;
-  if (is_odd && torch.is_lazily_negated(object_))
+  if (torch.is_lazily_negated(object_))
     fail(ErrorKind::argument, "{}: {} is a lazily negated view; pass {}.resolve_neg()", operation_, name_,
          name_);
 }
@@ -176,12 +183,20 @@ std::optional<View> Array::folded() const {
   return has_one_row_stride || view.empty() ? std::optional(view) : std::nullopt;
 }
 
+void Array::widen() {
+  if ((type_ != DType::bf16 && type_ != DType::f16) || library_ == Library::other) return;
+  nb::object wide = library_ == Library::numpy ? object_.attr("astype")("float32") : object_.attr("float")();
+  *this = Array(operation_, name_, std::move(wide), library_, access_);
+  was_copied_ = true;
+}
+
 View Array::matrix() {
   if (const std::optional<View> view = folded()) return *view;
   if (access_ == Access::write || library_ == Library::other) {
     fail(ErrorKind::argument, "{}: one stride must step through the rows of {}, but it is {} with strides {}",
          operation_, name_, text_of(shape_), text_of(strides_));
   }
+  was_copied_ = true;
   copy_ = object_.attr(library_ == Library::numpy ? "copy" : "contiguous")();
   return Array(operation_, name_, copy_, library_, access_).folded().value_or(View{});
 }

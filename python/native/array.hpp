@@ -27,17 +27,21 @@ class Array {
   [[nodiscard]] Array empty(std::string_view name, Shape shape, DType type,
                             Order order = Order::packed) const;
 
-  /// With the last dimension as its columns, and all others as its rows. Where no one stride steps through
-  /// those, an input is replaced by a packed copy, and an output is refused.
+  /// With the last dimension as its columns, and all others as its rows. If the rows are not evenly spaced in
+  /// memory, an input is replaced by a packed copy, and an output is refused.
   [[nodiscard]] View matrix();
+
+  /// Replaces a 16-bit floating-point array by an FP32 copy, which is how the kernels read scales.
+  void widen();
 
   [[nodiscard]] std::string_view name() const { return name_; }
   [[nodiscard]] const nb::object& object() const { return object_; }
   [[nodiscard]] Library library() const { return library_; }
   [[nodiscard]] nb::dlpack::device device() const { return device_; }
   [[nodiscard]] DType type() const { return type_; }
-  [[nodiscard]] bool was_copied() const { return copy_.is_valid(); }
+  [[nodiscard]] bool was_copied() const { return was_copied_; }
   [[nodiscard]] Shape shape() const { return shape_; }
+  [[nodiscard]] bool has_unit_last_stride() const { return strides_.back() == stride_unit_; }
   [[nodiscard]] Shape leading() const { return shape_.first(shape_.empty() ? 0 : shape_.size() - 1); }
 
  private:
@@ -63,6 +67,7 @@ class Array {
   nb::object interface_;
   nb::ndarray<nb::ro> imported_;
   nb::object copy_;
+  bool was_copied_ = false;
 };
 
 }  // namespace matmux::python

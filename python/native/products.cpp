@@ -1,7 +1,8 @@
-// matmul and quantize.
+// matmul and quantize, and the calls that matmux.torch builds on.
 #include "matmux/matmux.hpp"
 #include "python/native/arguments.hpp"
 #include "python/native/bindings.hpp"
+#include "python/native/pytorch.hpp"
 #include "python/native/ranks.hpp"
 #include "support/fail.hpp"
 
@@ -10,15 +11,15 @@ namespace {
 
 using namespace nb::literals;
 
-void require_inner_match(Site& site, const ConstView& a, const Array& stored, const ConstView& b) {
+void require_inner_match(CallFrame& call, const ConstView& a, const Array& stored, const ConstView& b) {
   if (a.cols == b.rows) return;
   fail(ErrorKind::argument, "{0}: {1} and {2} must share K, but {1} is {3} and {2} is {4}{5}",
-       site.operation(), site.first().name(), stored.name(), text_of(site.first().shape()),
+       call.operation(), call.first().name(), stored.name(), text_of(call.first().shape()),
        text_of(stored.shape()),
        a.cols == b.cols && stored.name() == "b" ? "; a weight stored (N,K) is passed as b.T" : "");
 }
 
-void add_buffers(Site& site, Options& options, const nb::dict& buffers) {
+void add_buffers(CallFrame& call, Options& options, const nb::dict& buffers) {
   if (buffers.size() > kMostBuffers)
     fail(ErrorKind::argument, "matmul: hooks take at most {} buffers, but there are {}", kMostBuffers,
          buffers.size());
@@ -27,9 +28,57 @@ void add_buffers(Site& site, Options& options, const nb::dict& buffers) {
       fail(ErrorKind::type, "matmul: the keys of buffers must be names, but one is {}",
            nb::repr(key).c_str());
     const auto name = nb::cast<std::string_view>(key);
-    Array& array = options.sink.empty() ? site.input(name, value) : site.output(name, value);
-    options.buffers.push_back({std::string(name), matrix_of(site, array)});
+    Array& array = options.sink.empty() ? call.input(name, value) : call.output(name, value);
+    options.buffers.push_back({std::string(name), matrix_of(call, array)});
   }
+}
+
+/// A tracer would record the allocation of the result, but not the kernel that fills it.
+void refuse_tracers(std::string_view operation, nb::handle first) {
+  const PyTorch* torch = PyTorch::imported();
+  if (torch == nullptr || !torch->owns(first) || !torch->is_tracing()) return;
+  fail(ErrorKind::argument,
+       "{0}: torch.jit.trace, make_fx or torch.export is tracing, and cannot record matmux.{0}; call "
+       "matmux.torch.{0}, which is a registered operator",
+       operation);
+}
+
+Scale scale_a_from(CallFrame& call, nb::handle object) {
+  return scale_from(call, "scale_a", object, [&](Array& array) {
+    const Shape shape = array.shape();
+    if (shape.size() > 2) return require_per_token(call, array, shape.back());
+    // A vector has a scale for each token, unless the tokens are one vector themselves.
+    return shape.size() == 1 && call.first().shape().size() > 1 ? array.matrix().transposed()
+                                                                : array.matrix();
+  });
+}
+
+/// Checkpoints store scales per channel as (N,1). Passed so, without a transpose, they have the very shape of
+/// block scales whenever N = ceil(K/128) <= 128. `per` is the caller's word on which are meant.
+Scale scale_b_from(CallFrame& call, nb::handle object, Text per, const ConstView& b, const Scale& scale_a) {
+  return scale_from(call, "scale_b", object, [&](Array& array) {
+    const View scale = matrix_of(call, array);
+    const bool fits_blocks =
+        scale.rows == ceil_div(b.rows, kScaleBlock) && scale.cols == ceil_div(b.cols, kScaleBlock);
+    const bool is_channel_column = scale.rows == b.cols && scale.cols == 1;
+    if (per) {
+      const bool by_block = pick<bool>(call, "scale_b_per", *per, {{"channel", false}, {"block", true}});
+      const bool fits_channels = is_channel_column || (scale.rows == 1 && scale.cols == b.cols);
+      if (!(by_block ? fits_blocks : fits_channels)) {
+        fail(ErrorKind::argument, "{}: scale_b is {}, which is not a scale per {} of a b of ({},{})",
+             call.operation(), text_of(array.shape()), *per, b.rows, b.cols);
+      }
+      return !by_block && is_channel_column ? scale.transposed() : scale;
+    }
+    if (!fits_blocks || !is_channel_column || scale.rows <= 1) return scale;
+    // A checkpoint's block scales, transposed with their weight and paired with group scales, leave no doubt.
+    if (scale_a.tensor && scale_a.tensor->cols == scale.rows && !array.has_unit_last_stride()) return scale;
+    fail(ErrorKind::argument,
+         "{0}: scale_b of ({1},1) is ambiguous for N = {1} and K = {2}: it could hold a scale per channel, "
+         "not "
+         "transposed, or per 128x128 block; say which with scale_b_per='channel' or scale_b_per='block'",
+         call.operation(), b.cols, b.rows);
+  });
 }
 
 DType result_type(DType input, const Options& o, nb::handle out_dtype, bool has_scale) {
@@ -39,84 +88,107 @@ DType result_type(DType input, const Options& o, nb::handle out_dtype, bool has_
 }
 
 /// Without ranks, it is an ordinary product.
-void multiply_among(Ranks* ranks, Site& site, const View& c, const ConstView& a, const ConstView& b,
+void multiply_among(Ranks* ranks, CallFrame& call, const View& c, const ConstView& a, const ConstView& b,
                     const Context& context, const Options& options) {
   if (ranks == nullptr) return matmul(c, a, b, context, options);
-  ranks->use(site, [&](Communicator& communicator) { matmul_all_reduce(c, a, b, communicator, options); });
+  ranks->use(call, [&](Communicator& communicator) { matmul_all_reduce(c, a, b, communicator, options); });
 }
 
+template <bool MayBeTraced>
 nb::object multiply(nb::handle a_object, nb::handle b_object, nb::handle out, nb::handle out_dtype,
-                    nb::handle scale_a, nb::handle scale_b, nb::handle bias, nb::handle residual,
-                    Text activation, nb::handle out_scale, std::optional<int> split_k, Text pdl,
-                    bool constant_b, bool fast_accum, bool tf32, Text epilogue, Text sink,
+                    nb::handle scale_a, nb::handle scale_b, Text scale_b_per, nb::handle bias,
+                    nb::handle residual, Text activation, nb::handle out_scale, std::optional<int> split_k,
+                    Text pdl, bool constant_b, bool fast_accum, bool tf32, Text epilogue, Text sink,
                     const std::optional<nb::dict>& buffers, Text config, Ranks* ranks) {
-  Site site(ranks != nullptr ? "matmul_all_reduce" : "matmul", "a", a_object);
-  const View a = tokens_of(site);
-  Array& b_array = site.input("b", b_object);
-  const View b = matrix_of(site, b_array, 2);
-  require_inner_match(site, a, b_array, b);
+  if (MayBeTraced) refuse_tracers("matmul", a_object);
+  CallFrame call(ranks != nullptr ? "matmul_all_reduce" : "matmul", "a", a_object);
+  const View a = tokens_of(call);
+  Array& b_array = call.input("b", b_object);
+  const View b = matrix_of(call, b_array, 2);
+  require_inner_match(call, a, b_array, b);
 
-  Options options = steps_from(site, b.cols, bias, residual, activation);
-  options.scale_a = scale_from(site, "scale_a", scale_a, true);
-  options.scale_b = scale_from(site, "scale_b", scale_b);
-  options.out_scale = scale_from(site, "out_scale", out_scale);
+  Options options = epilogue_from(call, b.cols, bias, residual, activation);
+  options.scale_a = scale_a_from(call, scale_a);
+  options.scale_b = scale_b_from(call, scale_b, scale_b_per, b, options.scale_a);
+  options.out_scale = scale_from(call, "out_scale", out_scale);
   options.split_k = split_k;
-  options.pdl = pdl_from(site, pdl);
-  options.constant_b = constant_b;
+  options.pdl = pdl_from(call, pdl);
+  options.constant_b = constant_b && !call.has_copies();  // scale_b may be a copy that was just made
   options.fast_accum = fast_accum;
   options.tf32 = tf32;
   if (epilogue) options.epilogue = *epilogue;
   if (sink) options.sink = *sink;
-  if (buffers) add_buffers(site, options, *buffers);
+  if (buffers) add_buffers(call, options, *buffers);
   if (config) options.config = parse_config(*config);
   // The previous kernel may still be using memory that was allocated here, or filling a copy that was made
   // here.
-  if (options.pdl == Pdl::no_wait && (out.is_none() || site.has_copies())) options.pdl = Pdl::on;
+  if (options.pdl == Pdl::no_wait && (out.is_none() || call.has_copies())) options.pdl = Pdl::on;
 
   const bool has_scale = !(scale_a.is_none() && scale_b.is_none() && out_scale.is_none());
   View c{nullptr, result_type(a.type, options, out_dtype, has_scale), a.rows, result_cols(b.cols, options)};
   nb::object result = nb::none();
   if (!out.is_none()) {
-    Array& given = site.output("out", out);
+    Array& given = call.output("out", out);
     if (!options.sink.empty())
       fail(ErrorKind::argument, "matmul: a sink stores the results itself, but out was given too");
     if (!out_dtype.is_none() && given.type() != c.type)
       fail(ErrorKind::type, "matmul: out is {}, but out_dtype is {}", name_of(given.type()), name_of(c.type));
-    c = require_per_token(site, given, c.cols);
+    c = require_per_token(call, given, c.cols);
     result = given.object();
   } else if (options.sink.empty()) {
-    Array& made = site.new_output("out", per_token(site, c.cols), c.type);
+    Array& made = call.new_output("out", per_token(call, c.cols), c.type);
     c = made.matrix();
     result = made.object();
   }
-  site.run([&](const Context& context, Stream stream, Allocator* allocator) {
+  call.run([&](const Context& context, Stream stream, Allocator* allocator) {
     options.stream = stream;
     options.allocator = allocator;
-    multiply_among(ranks, site, c, a, b, context, options);
+    multiply_among(ranks, call, c, a, b, context, options);
   });
   return result;
 }
 
-/// Tokens on their way to being quantised, with the arrays that will hold them.
+bool runs_directly(nb::handle first) { return PyTorch::imported()->may_skip_dispatcher(first); }
+
+/// The usual cases of matmux.torch.scaled_mm, with no Python in their way: scales per tensor, or per token
+/// and channel. For any other case it returns None.
+nb::object try_scaled_mm(nb::handle a, nb::handle b, nb::handle scale_a, nb::handle scale_b, nb::handle bias,
+                         nb::handle out_scale, nb::handle out_dtype, bool fast_accum, nb::handle out) {
+  const PyTorch& torch = *PyTorch::imported();
+  if (!torch.may_skip_dispatcher(a) || !scale_a.type().is(a.type()) || !scale_b.type().is(a.type()))
+    return nb::none();
+  const nb::dlpack::dltensor of_a = torch.describe(scale_a);
+  if (of_a.ndim == 2) {
+    const nb::dlpack::dltensor input = torch.describe(a);
+    const bool is_per_token = input.ndim == 2 && of_a.shape[0] == input.shape[0];
+    if (of_a.shape[1] != 1 || (of_a.shape[0] != 1 && !is_per_token)) return nb::none();
+  }
+  const nb::dlpack::dltensor of_b = torch.describe(scale_b);
+  if (of_b.ndim == 2 && of_b.shape[0] != 1) return nb::none();
+  return multiply<false>(a, b, out, out_dtype, scale_a, scale_b, {}, bias, nb::none(), {}, out_scale, {}, {},
+                         false, fast_accum, false, {}, {}, {}, {}, nullptr);
+}
+
+/// The arrays that receive the quantised tokens and their scales.
 struct Quantized {
-  Quantized(Site& site, std::int64_t k, DType type, std::string_view granularity, nb::handle given_scale)
-      : options{.granularity = pick<Granularity>(site, "granularity", granularity,
+  Quantized(CallFrame& call, std::int64_t k, DType type, std::string_view granularity, nb::handle given_scale)
+      : options{.granularity = pick<Granularity>(call, "granularity", granularity,
                                                  {{"tensor", Granularity::tensor},
                                                   {"token", Granularity::token},
                                                   {"group", Granularity::group}}),
                 .static_scale = !given_scale.is_none()},
-        values(site.new_output("q", site.first().shape(), type)),
+        values(call.new_output("q", call.first().shape(), type)),
         scales(options.static_scale
-                   ? site.input("scale", given_scale)
-                   : site.new_output(
-                         "scale", scale_shape(site, k), DType::f32,
+                   ? call.input("scale", given_scale)
+                   : call.new_output(
+                         "scale", scale_shape(call, k), DType::f32,
                          options.granularity == Granularity::group ? Order::tokens_first : Order::packed)),
         q(values.matrix()),
         scale(scales.matrix()) {}
 
-  [[nodiscard]] std::vector<std::int64_t> scale_shape(Site& site, std::int64_t k) const {
+  [[nodiscard]] std::vector<std::int64_t> scale_shape(CallFrame& call, std::int64_t k) const {
     if (options.granularity == Granularity::tensor) return {};
-    return per_token(site, options.granularity == Granularity::group ? ceil_div(k, kScaleBlock) : 1);
+    return per_token(call, options.granularity == Granularity::group ? ceil_div(k, kScaleBlock) : 1);
   }
 
   void enqueue(const ConstView& x, const Context& context, Stream stream) {
@@ -133,43 +205,45 @@ struct Quantized {
 nb::tuple quantize_tokens(nb::handle x_object, std::string_view granularity, nb::handle dtype,
                           nb::handle scale, nb::handle norm_weight, float epsilon, Text pdl,
                           nb::handle prefetch) {
-  Site site("quantize", "x", x_object);
-  const View x = tokens_of(site);
-  Quantized result(site, x.cols, dtype.is_none() ? DType::e4m3 : dtype_from("quantize", "dtype", dtype),
+  refuse_tracers("quantize", x_object);
+  CallFrame call("quantize", "x", x_object);
+  const View x = tokens_of(call);
+  Quantized result(call, x.cols, dtype.is_none() ? DType::e4m3 : dtype_from("quantize", "dtype", dtype),
                    granularity, scale);
   if (!norm_weight.is_none())
-    result.options.norm_weight = matrix_of(site, site.input("norm_weight", norm_weight));
-  if (!prefetch.is_none()) result.options.prefetch = matrix_of(site, site.input("prefetch", prefetch), 2);
+    result.options.norm_weight = matrix_of(call, call.input("norm_weight", norm_weight));
+  if (!prefetch.is_none()) result.options.prefetch = matrix_of(call, call.input("prefetch", prefetch), 2);
   result.options.epsilon = epsilon;
-  result.options.pdl = pdl_from(site, pdl);
-  site.run([&](const Context& context, Stream stream, Allocator*) { result.enqueue(x, context, stream); });
+  result.options.pdl = pdl_from(call, pdl);
+  call.run([&](const Context& context, Stream stream, Allocator*) { result.enqueue(x, context, stream); });
   return nb::make_tuple(result.values.object(), result.scales.object());
 }
 
 nb::object quantized_linear(nb::handle x_object, nb::handle weight, nb::handle weight_scale,
                             std::string_view granularity, nb::handle input_scale, nb::handle bias,
                             nb::handle residual, Text activation, Ranks* ranks) {
-  Site site("Linear", "input", x_object);
-  const View x = tokens_of(site);
-  Array& stored = site.input("weight", weight);
-  const View b = matrix_of(site, stored, 2).transposed();
-  require_inner_match(site, x, stored, b);
-  Options options = steps_from(site, b.cols, bias, residual, activation);
-  options.scale_b = matrix_of(site, site.input("weight_scale", weight_scale)).transposed();
-  const DType finer = is_fnuz(b.type) ? DType::e4m3fnuz : DType::e4m3;
-  Quantized a(site, x.cols, is_fp8(b.type) ? finer : b.type, granularity, input_scale);
+  CallFrame call("Linear", "input", x_object);
+  const View x = tokens_of(call);
+  Array& stored = call.input("weight", weight);
+  const View b = matrix_of(call, stored, 2).transposed();
+  require_inner_match(call, x, stored, b);
+  Options options = epilogue_from(call, b.cols, bias, residual, activation);
+  options.scale_b = matrix_of(call, call.input("weight_scale", weight_scale)).transposed();
+  // Inputs take the FP8 type with three mantissa bits, also beside an E5M2 weight.
+  const DType e4m3 = is_fnuz(b.type) ? DType::e4m3fnuz : DType::e4m3;
+  Quantized a(call, x.cols, is_fp8(b.type) ? e4m3 : b.type, granularity, input_scale);
   a.options.prefetch = b;
   options.scale_a = a.scale;
   // The product cannot start until the quantiser has seen all earlier work complete, whatever wrote the
   // weight.
   options.constant_b = true;
-  Array& result = site.new_output("out", per_token(site, result_cols(b.cols, options)), x.type);
+  Array& result = call.new_output("out", per_token(call, result_cols(b.cols, options)), x.type);
   const View c = result.matrix();
-  site.run([&](const Context& context, Stream stream, Allocator* allocator) {
+  call.run([&](const Context& context, Stream stream, Allocator* allocator) {
     options.stream = stream;
     options.allocator = allocator;
     a.enqueue(x, context, stream);
-    multiply_among(ranks, site, c, a.q, b, context, options);
+    multiply_among(ranks, call, c, a.q, b, context, options);
   });
   return result.object();
 }
@@ -178,12 +252,12 @@ nb::object quantized_linear(nb::handle x_object, nb::handle weight, nb::handle w
 
 void bind_products(nb::module_& module) {
   module.def(
-      "matmul", &multiply, "a"_a.none(), "b"_a.none(), nb::kw_only(), "out"_a = nb::none(),
-      "out_dtype"_a = nb::none(), "scale_a"_a = nb::none(), "scale_b"_a = nb::none(), "bias"_a = nb::none(),
-      "residual"_a = nb::none(), "activation"_a = nb::none(), "out_scale"_a = nb::none(),
-      "split_k"_a = nb::none(), "pdl"_a = nb::none(), "constant_b"_a = false, "fast_accum"_a = false,
-      "tf32"_a = false, "epilogue"_a = nb::none(), "sink"_a = nb::none(), "buffers"_a = nb::none(),
-      "config"_a = nb::none(), "communicator"_a = nb::none(),
+      "matmul", &multiply<true>, "a"_a.none(), "b"_a.none(), nb::kw_only(), "out"_a = nb::none(),
+      "out_dtype"_a = nb::none(), "scale_a"_a = nb::none(), "scale_b"_a = nb::none(),
+      "scale_b_per"_a = nb::none(), "bias"_a = nb::none(), "residual"_a = nb::none(),
+      "activation"_a = nb::none(), "out_scale"_a = nb::none(), "split_k"_a = nb::none(), "pdl"_a = nb::none(),
+      "constant_b"_a = false, "fast_accum"_a = false, "tf32"_a = false, "epilogue"_a = nb::none(),
+      "sink"_a = nb::none(), "buffers"_a = nb::none(), "config"_a = nb::none(), "communicator"_a = nb::none(),
       "(activation(scale_a * scale_b * (a @ b) + bias) + residual) * out_scale, rounded once.\n\n"
       "a is (..., K) and b is (K, N), with any strides; a weight stored (N, K) is passed as weight.T.\n"
       "On a GPU the call is enqueued on PyTorch's current stream.");
@@ -193,15 +267,20 @@ void bind_products(nb::module_& module) {
              "Returns (q, scale), with x close to q * scale, and one scale for each 'tensor', 'token' or "
              "'group' of 128.\n\n"
              "q is float8_e4m3fn unless dtype says otherwise. With norm_weight, RMSNorm comes first.");
+  module.def("runs_directly", &runs_directly, "first"_a.none());
+  module.def("try_scaled_mm", &try_scaled_mm, "a"_a.none(), "b"_a.none(), "scale_a"_a.none(),
+             "scale_b"_a.none(), "bias"_a.none(), "out_scale"_a.none(), "out_dtype"_a.none(), "fast_accum"_a,
+             "out"_a.none());
   module.def("quantized_linear", &quantized_linear, "input"_a, "weight"_a, "weight_scale"_a, "granularity"_a,
              "input_scale"_a.none(), "bias"_a.none(), "residual"_a.none(), "activation"_a.none(),
              "communicator"_a = nb::none());
   module.def(
       "default_out_dtype",
-      [](nb::handle dtype, bool has_steps) {
-        return kKnownTypes[index_of(default_output(dtype_from("matmul", "a.dtype", dtype), has_steps))].name;
+      [](nb::handle dtype, bool has_epilogue) {
+        return kKnownTypes[index_of(default_output(dtype_from("matmul", "a.dtype", dtype), has_epilogue))]
+            .name;
       },
-      "dtype"_a, "has_steps"_a);
+      "dtype"_a, "has_epilogue"_a);
 }
 
 }  // namespace matmux::python

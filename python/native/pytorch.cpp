@@ -1,5 +1,7 @@
 #include "python/native/pytorch.hpp"
 
+#include <dlfcn.h>
+
 #include <algorithm>
 #include <optional>
 #include <vector>
@@ -37,6 +39,12 @@ nb::object find(nb::handle root, std::initializer_list<const char*> path) {
   return found;
 }
 
+template <class Function>
+bool load_symbol(void* library, const char* name, Function*& function) {
+  function = reinterpret_cast<Function*>(dlsym(library, name));
+  return function != nullptr;
+}
+
 }  // namespace
 
 /// DLPackExchangeAPI, of major version 1. A function returns zero, or sets a Python exception.
@@ -54,15 +62,28 @@ PyTorch::PyTorch(nb::handle module)
       empty_strided_cuda_(kept(find(module, {"_C", "_dynamo", "guards", "_empty_strided_cuda"}))),
       current_gpu_(kept(find(module, {"_C", "_cuda_getDevice"}))),
       is_neg_(kept(tensor_type_.attr("is_neg"))),
-      is_grad_enabled_(kept(module.attr("is_grad_enabled"))),
       increment_version_(kept(module.attr("autograd").attr("graph").attr("increment_version"))),
-      requires_grad_(PyUnicode_InternFromString("requires_grad")) {
+      is_jit_tracing_(kept(find(module, {"_C", "_is_tracing"}))),
+      count_dispatch_modes_(kept(find(module, {"_C", "_len_torch_dispatch_stack"}))),
+      has_function_mode_(kept(find(module, {"_C", "_is_torch_function_mode_enabled"}))),
+      has_dispatch_key_(kept(find(module, {"_C", "_dispatch_tls_is_dispatch_key_included"}))),
+      pre_dispatch_(kept(find(module, {"_C", "DispatchKey", "PreDispatch"}))),
+      requires_grad_(PyUnicode_InternFromString("requires_grad")),
+      is_meta_(PyUnicode_InternFromString("is_meta")),
+      cdata_(PyUnicode_InternFromString("_cdata")) {
   for (std::size_t i = 0; i < dtypes_.size(); ++i)
     dtypes_[i] = kept(nb::getattr(module, kKnownTypes[i].name, nb::none()));
   const nb::object table = nb::getattr(tensor_type_, "__dlpack_c_exchange_api__", nb::none());
   if (nb::isinstance<nb::capsule>(table))
     exchange_ = static_cast<const Exchange*>(nb::borrow<nb::capsule>(table).data());
   while (exchange_ != nullptr && exchange_->major != 1) exchange_ = exchange_->previous;
+
+  // The extension module is already loaded, and a search through it also covers libtorch.
+  void* library = dlopen(text_of(find(module, {"_C", "__file__"})).c_str(), RTLD_LAZY | RTLD_NOLOAD);
+  if (!load_symbol(library, "aoti_torch_get_storage_size", abi_.storage_bytes) ||
+      !load_symbol(library, "aoti_torch_get_storage_offset", abi_.storage_offset) ||
+      !load_symbol(library, "aoti_torch_grad_mode_is_enabled", abi_.is_grad_enabled))
+    exchange_ = nullptr;  // `describe` then names the least version.
 }
 
 const PyTorch* PyTorch::imported() {
@@ -96,7 +117,44 @@ Stream PyTorch::current_stream(nb::dlpack::device device) const {
 }
 
 bool PyTorch::needs_gradient(nb::handle tensor) const {
-  return nb::getattr(tensor, requires_grad_).is(Py_True) && is_grad_enabled_().is(Py_True);
+  return abi_.is_grad_enabled() && nb::getattr(tensor, requires_grad_).is(Py_True);
+}
+
+bool PyTorch::is_backed(nb::handle tensor, const nb::dlpack::dltensor& described) const {
+  std::int64_t last = 0;
+  for (int i = 0; i < described.ndim; ++i) {
+    if (described.shape[i] == 0) return true;
+    last += (described.shape[i] - 1) * described.strides[i];
+  }
+  void* implementation = PyLong_AsVoidPtr(nb::getattr(tensor, cdata_).ptr());
+  std::int64_t bytes = 0;
+  std::int64_t offset = 0;
+  if (abi_.storage_bytes(&implementation, &bytes) != 0 || abi_.storage_offset(&implementation, &offset) != 0)
+    return false;
+  const std::int64_t element_bytes = described.dtype.bits / 8;
+  const auto start = reinterpret_cast<std::intptr_t>(described.data) + std::int64_t(described.byte_offset);
+  const bool has_memory = described.data != nullptr && start != offset * element_bytes;
+  return has_memory && (offset + last + 1) * element_bytes <= bytes;
+}
+
+// TorchScript is on its way out of PyTorch.
+bool PyTorch::is_jit_tracing() const { return !is_jit_tracing_.is_none() && is_jit_tracing_().is(Py_True); }
+
+bool PyTorch::has_dispatch_mode() const {
+  if (nb::cast<int>(count_dispatch_modes_()) > 0) return true;
+  // Modes that run before autograd are kept apart, and are slow to ask for. A function mode comes with each.
+  return has_function_mode_().is(Py_True) && has_dispatch_key_(pre_dispatch_).is(Py_True);
+}
+
+bool PyTorch::may_skip_dispatcher(nb::handle first) const {
+  return first.type().is(tensor_type_) && !nb::getattr(first, is_meta_).is(Py_True) && !is_jit_tracing() &&
+         !has_dispatch_mode();
+}
+
+bool PyTorch::is_tracing() const {
+  if (is_jit_tracing()) return true;
+  return has_dispatch_mode() &&
+         !nb::module_::import_("torch.fx.experimental.proxy_tensor").attr("get_proxy_mode")().is_none();
 }
 
 bool PyTorch::is_lazily_negated(nb::handle tensor) const { return is_neg_(tensor).is(Py_True); }

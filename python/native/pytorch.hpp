@@ -23,6 +23,17 @@ class PyTorch {
   [[nodiscard]] Stream current_stream(nb::dlpack::device device) const;
   [[nodiscard]] bool needs_gradient(nb::handle tensor) const;
 
+  /// Whether the storage holds all of the tensor's elements. FSDP and offloading libraries free a storage by
+  /// resizing it, which leaves its views pointing at nothing. A subclass that wraps others has no memory.
+  [[nodiscard]] bool is_backed(nb::handle tensor, const nb::dlpack::dltensor& described) const;
+
+  /// Whether torch.jit.trace or make_fx is building a graph, which holds only registered operators.
+  [[nodiscard]] bool is_tracing() const;
+
+  /// Whether a call on `first` may skip the dispatcher, which costs microseconds. It may if that is a plain
+  /// tensor with memory, and no tracer or dispatch mode wants to see each operator.
+  [[nodiscard]] bool may_skip_dispatcher(nb::handle first) const;
+
   /// PyTorch may note a negation and leave the memory as it is.
   [[nodiscard]] bool is_lazily_negated(nb::handle tensor) const;
 
@@ -36,13 +47,25 @@ class PyTorch {
  private:
   struct Exchange;
 
+  /// Functions of PyTorch's stable C interface, which answer in nanoseconds. A tensor is passed as the
+  /// address of its TensorImpl pointer.
+  struct StableAbi {
+    int (*storage_bytes)(void** tensor, std::int64_t* bytes) = nullptr;
+    int (*storage_offset)(void** tensor, std::int64_t* elements) = nullptr;
+    bool (*is_grad_enabled)() = nullptr;
+  };
+
   explicit PyTorch(nb::handle module);
+  [[nodiscard]] bool is_jit_tracing() const;
+  [[nodiscard]] bool has_dispatch_mode() const;
 
   // These are never released, since they must outlast the interpreter's shutdown.
-  nb::handle tensor_type_, new_empty_strided_, empty_strided_cuda_, current_gpu_, is_neg_, is_grad_enabled_,
-      increment_version_, requires_grad_;
+  nb::handle tensor_type_, new_empty_strided_, empty_strided_cuda_, current_gpu_, is_neg_, increment_version_,
+      is_jit_tracing_, count_dispatch_modes_, has_function_mode_, has_dispatch_key_, pre_dispatch_,
+      requires_grad_, is_meta_, cdata_;
   std::array<nb::handle, std::size(kKnownTypes)> dtypes_;
   const Exchange* exchange_ = nullptr;
+  StableAbi abi_;
 };
 
 }  // namespace matmux::python

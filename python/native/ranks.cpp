@@ -46,9 +46,9 @@ Engine engine_of(int rank, int size, const nb::callable& all_gather, const nb::c
           }};
 }
 
-Path path_named(const Site& site, std::string_view name) {
+Path path_named(const CallFrame& call, std::string_view name) {
   const auto named = [](Path path) { return std::pair{matmux::name_of(path), path}; };
-  return pick<Path>(site, "path", name,
+  return pick<Path>(call, "path", name,
                     {named(Path::multimem), named(Path::peer), named(Path::nccl), named(Path::host)});
 }
 
@@ -56,38 +56,39 @@ Path path_named(const Site& site, std::string_view name) {
 void construct(Ranks* ranks, nb::handle like, int rank, int size, const nb::callable& all_gather,
                const nb::callable& all_reduce, std::optional<std::string_view> path, double timeout,
                std::size_t buffer_bytes, bool narrow_products) {
-  Site site("Communicator", "device", like);
+  CallFrame call("Communicator", "device", like);
   if (!(std::abs(timeout) < 1e12))
     fail(ErrorKind::argument, "Communicator: the timeout must be from 1 ms to a year, but it is {} s",
          timeout);
-  const CommunicatorOptions options{path ? std::optional(path_named(site, *path)) : std::nullopt,
+  const CommunicatorOptions options{path ? std::optional(path_named(call, *path)) : std::nullopt,
                                     std::chrono::milliseconds(std::llround(timeout * 1e3)), buffer_bytes,
                                     narrow_products};
   const Engine engine = engine_of(rank, size, all_gather, all_reduce);
-  site.run([&](const Context& context, Stream, Allocator*) {
-    new (ranks) Ranks(Communicator(context, engine, options), site.first().device());
+  call.run([&](const Context& context, Stream, Allocator*) {
+    new (ranks) Ranks(Communicator(context, engine, options), call.first().device());
   });
 }
 
 nb::object sum_over_ranks(nb::handle x_object, Ranks& ranks, nb::handle out, nb::handle out_dtype,
                           nb::handle bias, nb::handle residual, Text activation, nb::handle out_scale,
                           Text pdl) {
-  Site site("all_reduce", "x", x_object);
-  const View x = tokens_of(site);
-  const Options ops = steps_from(site, x.cols, bias, residual, activation);
-  const Scale factor = scale_from(site, "out_scale", out_scale);
-  const Pdl level = pdl_from(site, pdl);
+  CallFrame call("all_reduce", "x", x_object);
+  const View x = tokens_of(call);
+  const Options epilogue = epilogue_from(call, x.cols, bias, residual, activation);
+  const Scale factor = scale_from(call, "out_scale", out_scale);
+  const Pdl level = pdl_from(call, pdl);
   const DType type = out_dtype.is_none() ? x.type : dtype_from("all_reduce", "out_dtype", out_dtype);
-  const std::int64_t cols = result_cols(x.cols, ops);
+  const std::int64_t cols = result_cols(x.cols, epilogue);
   Array& result =
-      out.is_none() ? site.new_output("out", per_token(site, cols), type) : site.output("out", out);
+      out.is_none() ? call.new_output("out", per_token(call, cols), type) : call.output("out", out);
   if (!out_dtype.is_none() && result.type() != type)
     fail(ErrorKind::type, "all_reduce: out is {}, but out_dtype is {}", name_of(result.type()),
          name_of(type));
-  const View c = require_per_token(site, result, cols);
-  site.run([&](const Context&, Stream stream, Allocator*) {
-    ranks.use(site, [&](Communicator& communicator) {
-      all_reduce(c, x, communicator, {ops.bias, ops.residual, ops.activation, factor, level, stream});
+  const View c = require_per_token(call, result, cols);
+  call.run([&](const Context&, Stream stream, Allocator*) {
+    ranks.use(call, [&](Communicator& communicator) {
+      all_reduce(c, x, communicator,
+                 {epilogue.bias, epilogue.residual, epilogue.activation, factor, level, stream});
     });
   });
   return result.object();

@@ -3,7 +3,7 @@
 #include <mutex>
 
 #include "matmux/communicator.hpp"
-#include "python/native/site.hpp"
+#include "python/native/call_frame.hpp"
 #include "support/fail.hpp"
 
 namespace matmux::python {
@@ -12,13 +12,13 @@ namespace matmux::python {
 struct Ranks {
   Ranks(Communicator made, nb::dlpack::device on) : communicator(std::move(made)), device(on) {}
 
-  /// Calls `work(communicator)` for a call at `site`. The GIL must have been released.
+  /// Calls `work(communicator)` for one call. The GIL must have been released.
   template <class Work>
-  void use(Site& site, const Work& work) {
-    const nb::dlpack::device used = site.first().device();
+  void use(CallFrame& call, const Work& work) {
+    const nb::dlpack::device used = call.first().device();
     if (used.device_type != device.device_type || used.device_id != device.device_id) {
       fail(ErrorKind::argument, "{}: {} must be on the communicator's device, {}, but it is on {}",
-           site.operation(), site.first().name(), name_of(device), name_of(used));
+           call.operation(), call.first().name(), name_of(device), name_of(used));
     }
     const std::lock_guard lock(mutex);
     work(communicator);

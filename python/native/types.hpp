@@ -14,8 +14,8 @@ namespace nb = nanobind;
 /// What str() gives.
 inline std::string text_of(nb::handle object) { return nb::str(object).c_str(); }
 
-/// How a new array lies in memory. The GPU kernels read group scales fastest with the tokens next to each
-/// other, from multiples of four.
+/// How a new array lies in memory. The GPU kernels read group scales fastest when they are M-major
+/// (`tokens_first`): one group's scales for all tokens are contiguous, and padded to a multiple of four.
 enum class Order { packed, tokens_first };
 
 struct KnownType {
@@ -30,8 +30,6 @@ inline constexpr KnownType kKnownTypes[] = {
     {DType::f32, nb::dlpack::dtype_code::Float, "float32"},
     {DType::f16, nb::dlpack::dtype_code::Float, "float16"},
     {DType::e5m2, nb::dlpack::dtype_code::Float8_E5M2, "float8_e5m2"},
-    {DType::e4m3fnuz, nb::dlpack::dtype_code::Float8_E4M3FNUZ, "float8_e4m3fnuz"},
-    {DType::e5m2fnuz, nb::dlpack::dtype_code::Float8_E5M2FNUZ, "float8_e5m2fnuz"},
     {DType::e4m3fnuz, nb::dlpack::dtype_code::Float8_E4M3FNUZ, "float8_e4m3fnuz"},
     {DType::e5m2fnuz, nb::dlpack::dtype_code::Float8_E5M2FNUZ, "float8_e5m2fnuz"},
     {DType::i8, nb::dlpack::dtype_code::Int, "int8"},

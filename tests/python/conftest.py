@@ -1,12 +1,24 @@
+import os
+
 import pytest
+
+
+def _require_gpu():
+    import torch
+
+    if torch.cuda.is_available():
+        return
+    if os.environ.get("MATMUX_REQUIRE_GPU") == "1":
+        pytest.fail("MATMUX_REQUIRE_GPU is set, but PyTorch finds no GPU")
+    pytest.skip("needs a GPU")
 
 
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     import torch
 
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+    if request.param == "cuda":
+        _require_gpu()
     torch.manual_seed(0)
     return request.param
 
@@ -15,7 +27,6 @@ def device(request):
 def gpu():
     import torch
 
-    if not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+    _require_gpu()
     torch.manual_seed(0)
     return "cuda"

@@ -90,6 +90,29 @@ def test_any_leading_dimensions_strides_and_scales(seed):
     np.testing.assert_array_equal(c, (np.maximum(scaled_a @ scaled_b + bias, 0) + residual) / 2)
 
 
+@pytest.mark.parametrize("dtype", [BF16, np.float16])
+def test_scales_may_have_16_bits(dtype):
+    a, b, scale = integers(3, 9), integers(9, 3), np.array([1, 0.5, 3], dtype)
+    c = matmux.matmul(a, b, scale_a=scale, scale_b=scale, out_scale=scale[2:], constant_b=True)
+    np.testing.assert_array_equal(c, np.outer(exact(scale), exact(scale)) * (a @ b) * 3)
+
+
+@pytest.mark.parametrize(("n", "k"), [(32, 4096), (2, 129), (128, 16384)])
+def test_a_scale_that_fits_channels_and_blocks_must_be_named(n, k):
+    a, b = integers(3, k), integers(k, n)
+    scale = (2.0 ** (np.arange(n) % 3)).astype(np.float32).reshape(n, 1)
+    groups, by_block = np.ones((3, n), np.float32), a @ (b * scale.repeat(128, 0)[:k])
+    for scale_a in (None, groups):
+        with pytest.raises(ValueError, match=rf"\({n},1\) is ambiguous .* scale_b_per='channel'"):
+            matmux.matmul(a, b, scale_a=scale_a, scale_b=scale)
+    np.testing.assert_array_equal(matmux.matmul(a, b, scale_b=scale, scale_b_per="channel"), a @ b * scale.T)
+    np.testing.assert_array_equal(matmux.matmul(a, b, scale_b=scale, scale_b_per="block"), by_block)
+    as_stored = scale.reshape(1, n)
+    np.testing.assert_array_equal(matmux.matmul(a, b, scale_a=groups, scale_b=as_stored.T), by_block)
+    with pytest.raises(ValueError, match="not a scale per block"):
+        matmux.matmul(a, b, scale_b=as_stored, scale_b_per="block")
+
+
 def test_vectors_are_scales_for_tokens_and_channels():
     a, b, scale = integers(3, 9), integers(9, 3), np.float32([1, 2, 4])
     np.testing.assert_array_equal(matmux.matmul(a, b, scale_a=scale), scale[:, None] * (a @ b))
@@ -166,7 +189,7 @@ def read_only(x):
         ({"scale_a": integers(3, 2, 1)}, ValueError, "scale_a must be (2,3,1)"),
         ({"scale_a": integers(4)}, ValueError, "(6,1) per token or (6,1) per group, but it is (4,1)"),
         ({"scale_b": integers(5, 1)}, ValueError, "scale_b must be one number, (1,5) per channel"),
-        ({"scale_b": integers(5, dtype=np.float16)}, TypeError, "scale_b must be f32, but it is f16"),
+        ({"scale_b": integers(5, dtype=np.int8)}, TypeError, "scale_b must be f32, but it is i8"),
         ({"scale_b": "2"}, TypeError, "scale_b must be"),
         ({"out": integers(6, 5)}, ValueError, "out must be (2,3,5)"),
         ({"out": read_only(integers(2, 3, 5))}, ValueError, "out must be writable"),

@@ -5,6 +5,8 @@ import re
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
 
 import matmux.torch
 
@@ -53,6 +55,38 @@ def test_scaled_mm_stands_in(device, by_row):
         )
         assert ours.dtype == theirs.dtype
         assert_same(ours, theirs)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(1, 128), (1, 1), (128, 1)])
+@pytest.mark.parametrize(("m", "n", "k"), [(200, 144, 400), (32, 32, 4096), (130, 16, 128), (1, 48, 256)])
+def test_scaled_mm_takes_groups_and_blocks(device, rows, columns, m, n, k):
+    """`rows` of a, and `columns` of b, share a scale in each 128 of K."""
+    a, b = integers(m, k, device=device), integers(n, k, device=device).T
+    bias, groups = integers(n, device=device, dtype=BF16), -(-k // 128)
+    scale_a = 2.0 ** torch.randint(-2, 2, (groups, -(-m // rows)), device=device).T
+    scale_b = 2.0 ** torch.randint(-2, 2, (groups, -(-n // columns)), device=device)
+    real_a = a.double() * scale_a.repeat_interleave(rows, 0).repeat_interleave(128, 1)[:m, :k]
+    real_b = b.double() * scale_b.repeat_interleave(128, 0).repeat_interleave(columns, 1)[:k, :n]
+    expected, out = real_a @ real_b + bias, torch.empty(m, n, device=device)
+
+    def product(*operands):
+        return matmux.torch.scaled_mm(*operands, bias, out_dtype=torch.float32)
+
+    for call in (
+        product,
+        make_fx(product, tracing_mode="fake", _allow_non_fake_inputs=True)(a, b, scale_a, scale_b),
+    ):
+        assert_same(call(a, b, scale_a, scale_b), expected)
+    assert matmux.torch.scaled_mm(a, b, scale_a, scale_b, bias, out=out) is out
+    assert_same(out, expected)
+
+
+def test_a_bf16_scale_is_read_after_it_is_widened(device):
+    a, b = integers(4, 256, device=device), integers(64, 256, device=device).T
+    for power in range(8):
+        scale = torch.full((1, 64), 2.0**power, device=device, dtype=BF16)
+        y = matmux.matmul(a, b, scale_b=scale, out_dtype=torch.float32, constant_b=True)
+        assert_same(y, a.double() @ b.double() * 2**power)
 
 
 def test_scaled_mm_applies_scale_result(device):
@@ -181,11 +215,56 @@ def test_autograd_notices_an_overwritten_tensor():
         (lambda x: x.to_sparse(), "layout torch.sparse_coo"),
         (lambda x: x.to("meta"), "on meta"),
         (lambda x: torch.complex(x, x).conj().imag, "b is a lazily negated view"),
+        (torch._neg_view, "b is a lazily negated view"),
+        (lambda x: torch._efficientzerotensor(x.shape), "its storage does not hold"),
     ],
 )
 def test_a_tensor_that_is_not_plain_memory_is_refused(make, words):
     with pytest.raises((TypeError, ValueError), match=re.escape(words)):
         matmux.matmul(torch.ones(2, 2), make(torch.ones(2, 2)))
+
+
+@pytest.mark.parametrize("elements_left", [0, 23])
+@pytest.mark.parametrize("name", ["a", "b", "residual", "out"])
+def test_a_view_of_a_freed_storage_is_refused(device, name, elements_left):
+    arguments = {key: torch.ones(6, 4, device=device)[2:] for key in ("a", "b", "residual", "out")}
+    arguments[name].untyped_storage().resize_(4 * elements_left)
+    with pytest.raises(ValueError, match=f"{name} is a .* its storage does not hold"):
+        matmux.matmul(**arguments)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+@pytest.mark.parametrize(
+    "trace",
+    [
+        pytest.param(
+            lambda f, x: torch.jit.trace(f, x),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no jit.trace"),
+        ),
+        lambda f, x: make_fx(f)(x),
+        lambda f, x: make_fx(f, pre_dispatch=True)(x),
+        lambda f, x: make_fx(f, tracing_mode="fake")(x),
+    ],
+    ids=["jit", "make_fx", "pre_dispatch", "fake"],
+)
+def test_a_tracer_records_a_call_or_is_told_why_not(device, trace):
+    x, other = (integers(8, 8, device=device, dtype=torch.float32) for _ in range(2))
+    with pytest.raises(ValueError, match=r"call matmux\.torch\.matmul"):
+        trace(lambda x: matmux.matmul(x, x), x)
+    with pytest.raises(ValueError, match=r"call matmux\.torch\.quantize"):
+        trace(lambda x: matmux.quantize(x)[1], x)
+
+    def recorded(x):
+        q, scale = matmux.torch.quantize(matmux.torch.matmul(x, x))
+        return matmux.torch.scaled_mm(q, q.t(), scale, scale.t(), out_dtype=torch.float32)
+
+    assert_same(trace(recorded, x)(other), recorded(other))
+
+
+def test_a_mode_that_builds_no_graph_lets_a_call_run():
+    x = torch.ones(2, 2)
+    with FlopCounterMode(display=False), torch.device("cpu"):
+        assert_same(matmux.matmul(x, x), 2 * x)
 
 
 def test_devices_must_agree(gpu):

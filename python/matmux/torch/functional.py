@@ -1,4 +1,4 @@
-"""The calls in a form that can be traced, and a stand-in for `torch._scaled_mm`."""
+"""The calls in a form that can be traced."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from matmux import _native
 from matmux.torch.ops import runs_directly
 
 if TYPE_CHECKING:
-    from matmux._native import Activation, Granularity, Pdl
+    from matmux._native import Activation, Granularity, Pdl, ScaleUnit
     from matmux.torch.communicator import Communicator
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _default_out_dtype(dtype: torch.dtype, has_steps: bool) -> torch.dtype:
-    result: torch.dtype = getattr(torch, _native.default_out_dtype(dtype, has_steps))
+def _default_out_dtype(dtype: torch.dtype, has_epilogue: bool) -> torch.dtype:
+    result: torch.dtype = getattr(torch, _native.default_out_dtype(dtype, has_epilogue))
     return result
 
 
@@ -29,6 +29,7 @@ def matmul(
     out_dtype: torch.dtype | None = None,
     scale_a: Tensor | float | None = None,
     scale_b: Tensor | float | None = None,
+    scale_b_per: ScaleUnit | None = None,
     bias: Tensor | None = None,
     residual: Tensor | None = None,
     activation: Activation | None = None,
@@ -50,6 +51,7 @@ def matmul(
             out_dtype=out_dtype,
             scale_a=scale_a,
             scale_b=scale_b,
+            scale_b_per=scale_b_per,
             bias=bias,
             residual=residual,
             activation=activation,
@@ -65,19 +67,19 @@ def matmul(
 
     scales = (scale_a, scale_b, out_scale)
     if out_dtype is None:
-        has_steps = any(step is not None for step in (*scales, bias, residual, activation, epilogue))
-        out_dtype = _default_out_dtype(a.dtype, has_steps) if out is None else out.dtype
+        has_epilogue = any(op is not None for op in (*scales, bias, residual, activation, epilogue))
+        out_dtype = _default_out_dtype(a.dtype, has_epilogue) if out is None else out.dtype
     tensors = [scale if isinstance(scale, Tensor) else None for scale in scales]
     numbers = [None if isinstance(scale, Tensor) else scale for scale in scales]
-    options = (split_k, pdl, constant_b, fast_accum, tf32, epilogue, number_of(communicator))
+    options = (split_k, pdl, constant_b, fast_accum, tf32, epilogue, number_of(communicator), scale_b_per)
     result: Tensor = torch.ops.matmux.matmul(
         a, b, out_dtype, activation, *tensors, *numbers, bias, residual, *options
     )
-    return _delivered("matmul", result, out)
+    return deliver("matmul", result, out)
 
 
 def matmul_all_reduce(a: Tensor, b: Tensor, communicator: Communicator, **options: Any) -> Tensor:
-    """As `matmul`, where each rank holds a part of K. The bias and later steps follow the sum."""
+    """As `matmul`, where each rank holds a part of K. The epilogue follows the sum."""
     if communicator is None:
         raise TypeError("matmul_all_reduce: communicator must be a Communicator, but it is None")
     return matmul(a, b, communicator=communicator, **options)
@@ -114,14 +116,15 @@ def all_reduce(
     result = torch.ops.matmux.all_reduce(
         x, out_dtype, activation, communicator.number, bias, residual, *scale, pdl
     )
-    return _delivered("all_reduce", result, out)
+    return deliver("all_reduce", result, out)
 
 
 def number_of(communicator: Communicator | None) -> int | None:
     return None if communicator is None else communicator.number
 
 
-def _delivered(operation: str, result: Tensor, out: Tensor | None) -> Tensor:
+def deliver(operation: str, result: Tensor, out: Tensor | None) -> Tensor:
+    """An operator returns a new tensor, which is copied here if the caller gave `out`."""
     if out is None:
         return result
     if out.shape != result.shape or out.dtype != result.dtype:
@@ -147,35 +150,3 @@ def quantize(
         )
     results = torch.ops.matmux.quantize(x, granularity, dtype, scale, norm_weight, epsilon)
     return results[0], results[1] if scale is None else scale
-
-
-def scaled_mm(
-    input: Tensor,
-    mat2: Tensor,
-    scale_a: Tensor,
-    scale_b: Tensor,
-    bias: Tensor | None = None,
-    scale_result: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    use_fast_accum: bool = False,
-    *,
-    out: Tensor | None = None,
-) -> Tensor:
-    """Takes the arguments of `torch._scaled_mm`, for any size and layout.
-
-    As PyTorch documents it, `scale_result` counts only for an FP8 result, which it multiplies.
-    """
-    if out_dtype is None:
-        out_dtype = input.dtype if out is None else out.dtype
-    call = _native.matmul if runs_directly(input) else matmul
-    return call(
-        input,
-        mat2,
-        out=out,
-        out_dtype=out_dtype,
-        scale_a=scale_a,
-        scale_b=scale_b,
-        bias=bias,
-        out_scale=scale_result if out_dtype.itemsize == 1 else None,
-        fast_accum=use_fast_accum,
-    )

@@ -8,11 +8,12 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from matmux import _native
 
 if TYPE_CHECKING:
-    from matmux._native import Activation, Granularity, Pdl
+    from matmux._native import Activation, Granularity, Pdl, ScaleUnit
 
 SCALE_BLOCK = 128
 
@@ -27,15 +28,15 @@ def communicator_numbered(number: int | None) -> _native.Communicator | None:
 
 
 def runs_directly(first: Tensor) -> bool:
-    """Whether nothing is recording, so that a call may skip the dispatcher and its microseconds."""
-    return (
-        not torch.compiler.is_compiling()
-        and type(first) is Tensor
-        and not (first.is_meta or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
-    )
+    """Whether nothing is recording, so that a call may skip the dispatcher, which costs microseconds."""
+    return not is_dynamo_compiling() and _native.runs_directly(first)
 
 
-def _register(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
+def block_count(extent: int) -> int:
+    return (extent + SCALE_BLOCK - 1) // SCALE_BLOCK
+
+
+def register(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
     name = _library.define(schema, tags=torch.Tag.pt2_compliant_tag)
 
     def fake_for_inference(*arguments: Any) -> Any:
@@ -74,6 +75,7 @@ def _matmul(
     tf32: bool,
     epilogue: str | None,
     communicator: int | None = None,
+    scale_b_per: ScaleUnit | None = None,
 ) -> Tensor:
     return _native.matmul(
         a,
@@ -82,6 +84,7 @@ def _matmul(
         activation=activation,
         scale_a=number_a if scale_a is None else scale_a,
         scale_b=number_b if scale_b is None else scale_b,
+        scale_b_per=scale_b_per,
         out_scale=out_number if out_scale is None else out_scale,
         bias=bias,
         residual=residual,
@@ -101,11 +104,11 @@ def _fake_matmul(
     return _result_like(a, b.shape[-1], activation, out_dtype)
 
 
-_register(
+register(
     "matmul(Tensor a, Tensor b, ScalarType out_dtype, str? activation, Tensor? scale_a, Tensor? scale_b, "
     "Tensor? out_scale, float? number_a, float? number_b, float? out_number, Tensor? bias, Tensor? residual, "
     "int? split_k, str? pdl, bool constant_b, bool fast_accum, bool tf32, str? epilogue, "
-    "int? communicator=None) -> Tensor",
+    "int? communicator=None, str? scale_b_per=None) -> Tensor",
     _matmul,
     _fake_matmul,
 )
@@ -133,14 +136,14 @@ def _fake_quantize(
         return [q]
     if granularity != "group":
         return [q, x.new_empty(() if granularity == "tensor" else (*x.shape[:-1], 1), dtype=torch.float32)]
-    found = x.new_empty((*x.shape[:-1], (x.shape[-1] + SCALE_BLOCK - 1) // SCALE_BLOCK), dtype=torch.float32)
-    if x.is_cuda:  # the tokens lie next to each other, from multiples of four
+    found = x.new_empty((*x.shape[:-1], block_count(x.shape[-1])), dtype=torch.float32)
+    if x.is_cuda:  # M-major, as the kernel writes them, with M padded to a multiple of four
         tokens = x.new_empty(x.shape[:-1])
         found = found.new_empty_strided(found.shape, (*tokens.stride(), (tokens.numel() + 3) // 4 * 4))
     return [q, found]
 
 
-_register(
+register(
     "quantize(Tensor x, str granularity, ScalarType dtype, Tensor? scale, Tensor? norm_weight, "
     "float epsilon) -> Tensor[]",
     _quantize,
@@ -170,7 +173,7 @@ def _fake_quantized_linear(input: Tensor, weight: Tensor, *rest: Any) -> Tensor:
 
 
 # One operator for both kernels, so that a compiler can put nothing between them.
-_register(
+register(
     "quantized_linear(Tensor input, Tensor weight, Tensor weight_scale, str granularity, "
     "Tensor? input_scale, Tensor? bias, Tensor? residual, str? activation, int? communicator=None) -> Tensor",
     _quantized_linear,
@@ -205,7 +208,7 @@ def _fake_all_reduce(x: Tensor, out_dtype: torch.dtype, activation: Activation |
     return _result_like(x, x.shape[-1], activation, out_dtype)
 
 
-_register(
+register(
     "all_reduce(Tensor x, ScalarType out_dtype, str? activation, int communicator, Tensor? bias, "
     "Tensor? residual, Tensor? out_scale, float? out_number, str? pdl) -> Tensor",
     _all_reduce,

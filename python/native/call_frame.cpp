@@ -1,4 +1,4 @@
-#include "python/native/site.hpp"
+#include "python/native/call_frame.hpp"
 
 #include <algorithm>
 
@@ -7,30 +7,31 @@
 
 namespace matmux::python {
 
-Site::Site(std::string_view operation, std::string_view name, nb::handle first) : operation_(operation) {
+CallFrame::CallFrame(std::string_view operation, std::string_view name, nb::handle first)
+    : operation_(operation) {
   input(name, first);
 }
 
-bool Site::has_copies() const {
+bool CallFrame::has_copies() const {
   return std::ranges::any_of(arrays_,
                              [](const std::optional<Array>& array) { return array && array->was_copied(); });
 }
 
-Array& Site::input(std::string_view name, nb::handle object) {
+Array& CallFrame::input(std::string_view name, nb::handle object) {
   return admit(Array(operation_, name, object));
 }
 
-Array& Site::output(std::string_view name, nb::handle object) {
+Array& CallFrame::output(std::string_view name, nb::handle object) {
   Array& array = admit(Array(operation_, name, object, Array::Access::write));
   if (array.library() == Array::Library::pytorch) PyTorch::imported()->note_write(object);
   return array;
 }
 
-Array& Site::new_output(std::string_view name, Shape shape, DType type, Order order) {
+Array& CallFrame::new_output(std::string_view name, Shape shape, DType type, Order order) {
   return admit(first().empty(name, shape, type, order));
 }
 
-Array& Site::admit(Array array) {
+Array& CallFrame::admit(Array array) {
   const auto [kind, ordinal] = array.device();
   if (kind != nb::device::cpu::value && kind != nb::device::cuda::value && kind != nb::device::rocm::value) {
     fail(ErrorKind::argument, "{}: {} must be on a CPU, CUDA or ROCm device, but it is on {}", operation_,
@@ -44,12 +45,12 @@ Array& Site::admit(Array array) {
   return arrays_.at(count_++).emplace(std::move(array));
 }
 
-Stream Site::current_stream() {
+Stream CallFrame::current_stream() {
   return is_on_gpu() && !has_unknown_stream_ ? PyTorch::imported()->current_stream(first().device())
                                              : nullptr;
 }
 
-Buffer Site::borrow(std::size_t bytes, Stream /*stream*/) {
+Buffer CallFrame::borrow(std::size_t bytes, Stream /*stream*/) {
   const nb::gil_scoped_acquire locked;
   const std::int64_t shape[] = {static_cast<std::int64_t>(bytes)};
   Array memory = first().empty("scratch", shape, DType::i8);

@@ -7,20 +7,22 @@
 
 namespace matmux::python {
 
-/// Where one call runs: the device that its arrays share, the caller's current stream, and the caller's
-/// allocator. It keeps the arrays alive.
-class Site final : private Allocator {
+/// The arrays of one call from Python, and what follows from them: the device that they share, and the
+/// caller's current stream and allocator. It keeps the arrays alive until the call returns.
+class CallFrame final : private Allocator {
  public:
   /// The first array decides the device, and the library of the results.
-  Site(std::string_view operation, std::string_view name, nb::handle first);
-  Site(const Site&) = delete;
-  Site& operator=(const Site&) = delete;
-  ~Site() = default;
+  CallFrame(std::string_view operation, std::string_view name, nb::handle first);
+  CallFrame(const CallFrame&) = delete;
+  CallFrame& operator=(const CallFrame&) = delete;
+  ~CallFrame() = default;
 
   [[nodiscard]] std::string_view operation() const { return operation_; }
   [[nodiscard]] Array& first() { return *arrays_[0]; }
 
   [[nodiscard]] bool is_like_first(nb::handle object) { return object.type().is(first().object().type()); }
+
+  /// Whether an input was replaced by a copy, which the previous kernel in the stream may still be writing.
   [[nodiscard]] bool has_copies() const;
 
   Array& input(std::string_view name, nb::handle object);

@@ -80,10 +80,11 @@ PyTorch::PyTorch(nb::handle module)
 
   // The extension module is already loaded, and a search through it also covers libtorch.
   void* library = dlopen(text_of(find(module, {"_C", "__file__"})).c_str(), RTLD_LAZY | RTLD_NOLOAD);
-  if (!load_symbol(library, "aoti_torch_get_storage_size", abi_.storage_bytes) ||
-      !load_symbol(library, "aoti_torch_get_storage_offset", abi_.storage_offset) ||
-      !load_symbol(library, "aoti_torch_grad_mode_is_enabled", abi_.is_grad_enabled))
+  if (!load_symbol(library, "aoti_torch_get_storage_size", libtorch_.storage_bytes) ||
+      !load_symbol(library, "aoti_torch_get_storage_offset", libtorch_.storage_offset) ||
+      !load_symbol(library, "aoti_torch_grad_mode_is_enabled", libtorch_.is_grad_enabled))
     exchange_ = nullptr;  // `describe` then names the least version.
+  load_symbol(library, "_ZN2at6native6is_negERKNS_6TensorE", libtorch_.is_neg);  // at::native::is_neg
 }
 
 const PyTorch* PyTorch::imported() {
@@ -117,7 +118,17 @@ Stream PyTorch::current_stream(nb::dlpack::device device) const {
 }
 
 bool PyTorch::needs_gradient(nb::handle tensor) const {
-  return abi_.is_grad_enabled() && nb::getattr(tensor, requires_grad_).is(Py_True);
+  return libtorch_.is_grad_enabled() && nb::getattr(tensor, requires_grad_).is(Py_True);
+}
+
+void* PyTorch::implementation_of(nb::handle tensor) const {
+  // A tensor object begins with its TensorImpl pointer. The first call checks that against `_cdata`, which
+  // gives the same pointer more slowly.
+  void* first_member = *reinterpret_cast<void**>(tensor.ptr() + 1);
+  if (implementation_follows_header_) return first_member;
+  void* implementation = PyLong_AsVoidPtr(nb::getattr(tensor, cdata_).ptr());
+  implementation_follows_header_ = implementation == first_member;
+  return implementation;
 }
 
 bool PyTorch::is_backed(nb::handle tensor, const nb::dlpack::dltensor& described) const {
@@ -126,10 +137,11 @@ bool PyTorch::is_backed(nb::handle tensor, const nb::dlpack::dltensor& described
     if (described.shape[i] == 0) return true;
     last += (described.shape[i] - 1) * described.strides[i];
   }
-  void* implementation = PyLong_AsVoidPtr(nb::getattr(tensor, cdata_).ptr());
+  void* implementation = implementation_of(tensor);
   std::int64_t bytes = 0;
   std::int64_t offset = 0;
-  if (abi_.storage_bytes(&implementation, &bytes) != 0 || abi_.storage_offset(&implementation, &offset) != 0)
+  if (libtorch_.storage_bytes(&implementation, &bytes) != 0 ||
+      libtorch_.storage_offset(&implementation, &offset) != 0)
     return false;
   const std::int64_t element_bytes = described.dtype.bits / 8;
   const auto start = reinterpret_cast<std::intptr_t>(described.data) + std::int64_t(described.byte_offset);
@@ -157,7 +169,11 @@ bool PyTorch::is_tracing() const {
          !nb::module_::import_("torch.fx.experimental.proxy_tensor").attr("get_proxy_mode")().is_none();
 }
 
-bool PyTorch::is_lazily_negated(nb::handle tensor) const { return is_neg_(tensor).is(Py_True); }
+bool PyTorch::is_lazily_negated(nb::handle tensor) const {
+  if (libtorch_.is_neg == nullptr) return is_neg_(tensor).is(Py_True);
+  void* implementation = implementation_of(tensor);
+  return libtorch_.is_neg(&implementation);
+}
 
 nb::object PyTorch::empty(nb::handle like, nb::dlpack::device device, std::span<const std::int64_t> shape,
                           DType type, Order order) const {

@@ -47,15 +47,18 @@ class PyTorch {
  private:
   struct Exchange;
 
-  /// Functions of PyTorch's stable C interface, which answer in nanoseconds. A tensor is passed as the
+  /// Functions of libtorch, which answer in nanoseconds. A tensor is passed as the
   /// address of its TensorImpl pointer.
-  struct StableAbi {
+  struct Libtorch {
     int (*storage_bytes)(void** tensor, std::int64_t* bytes) = nullptr;
     int (*storage_offset)(void** tensor, std::int64_t* elements) = nullptr;
     bool (*is_grad_enabled)() = nullptr;
+    bool (*is_neg)(void** tensor) =
+        nullptr;  ///< alone in not being part of the stable C interface, so optional
   };
 
   explicit PyTorch(nb::handle module);
+  [[nodiscard]] void* implementation_of(nb::handle tensor) const;
   [[nodiscard]] bool is_jit_tracing() const;
   [[nodiscard]] bool has_dispatch_mode() const;
 
@@ -65,7 +68,8 @@ class PyTorch {
       requires_grad_, is_meta_, cdata_;
   std::array<nb::handle, std::size(kKnownTypes)> dtypes_;
   const Exchange* exchange_ = nullptr;
-  StableAbi abi_;
+  Libtorch libtorch_;
+  mutable bool implementation_follows_header_ = false;
 };
 
 }  // namespace matmux::python

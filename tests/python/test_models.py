@@ -9,10 +9,11 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 import transformers
+from tiny_models import error
 from torch import nn
 
 from bench.llama_decode import decode_step, graphed, random_llama
-from matmux.torch import Linear, convert
+from matmux.torch import Linear, QuantizedWeight, convert
 
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -21,10 +22,6 @@ PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def _inference():
     with torch.no_grad():
         yield
-
-
-def error(got, expected):
-    return ((got.float() - expected.float()).norm() / expected.float().norm()).item()
 
 
 def test_convert_shares_weights_and_leaves_what_it_cannot_match():
@@ -43,6 +40,60 @@ def test_convert_shares_weights_and_leaves_what_it_cannot_match():
     assert model[0].weight is shared.weight
     assert list(model.state_dict()) == names
     torch.testing.assert_close(model(x), expected)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_layers_that_share_a_weight_go_on_sharing_it(device, fp8):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    model[1].weight = model[0].weight
+    convert(model, fp8=fp8).to(device, torch.bfloat16).load_state_dict(model.state_dict())
+    for twins in (model, copy.deepcopy(model)):
+        assert twins[0].weight is twins[1].weight
+        assert isinstance(twins[0].weight, QuantizedWeight) == fp8
+
+
+def test_a_weight_that_is_tied_to_an_embedding_stays_wide():
+    model = nn.Sequential(nn.Embedding(8, 8), nn.Linear(8, 8))
+    model[1].weight = model[0].weight
+    assert convert(model, fp8=True)[1].weight is model[0].weight
+
+
+def test_convert_says_what_it_moved_and_what_it_left(capsys):
+    model = nn.ModuleDict({"table": nn.Embedding(99, 8), "in": nn.Linear(10, 10), "out": nn.Linear(10, 10)})
+    model["blocks"] = nn.ModuleList(nn.ModuleDict({"experts": nn.Bilinear(5, 5, 4)}) for _ in range(2))
+    with pytest.warns(UserWarning, match=r"class Bilinear.*\['blocks\.\*\.experts'\] \(50.0% of") as caught:
+        convert(model, skip="out")
+    assert "'out'" not in str(caught[0].message)
+    assert capsys.readouterr().err == "matmux: moved 25.0% of the weight bytes, in 1 layer\n"
+    convert(nn.Linear(8, 8), quiet=True)
+    assert not capsys.readouterr().err
+
+
+def test_a_layer_that_holds_more_than_we_know_is_left():
+    layer = nn.Linear(8, 8)
+    layer.register_buffer("pre_quant_scale", torch.ones(8))
+    with pytest.warns(UserWarning, match="also hold pre_quant_scale"):
+        assert convert(layer) is layer
+
+
+def test_fp32_patterns_are_searched_in_the_names_of_parameters():
+    model = nn.ModuleDict({name: nn.Linear(8, 8) for name in ("q_proj", "wo_b", "head", "gate", "gate_proj")})
+    model._keep_in_fp32_modules, model._keep_in_fp32_modules_strict = ["wo"], ["he*.weight"]
+    convert(model, fp8=True)
+    assert [name for name, layer in model.items() if layer.weight_scale is not None] == [
+        "q_proj",
+        "gate_proj",
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:convert", "ignore:The PyTorch API of nested")
+@pytest.mark.parametrize("padded", [False, True])
+def test_pytorchs_encoder_whose_fused_path_reads_the_weights(device, padded):
+    layer = nn.TransformerEncoderLayer(64, 2, 128, batch_first=True, device=device)
+    original, x = nn.TransformerEncoder(layer, 2).eval(), torch.randn(2, 5, 64, device=device)
+    mask = torch.arange(5, device=device) >= torch.tensor([[5], [3]], device=device) if padded else None
+    model = convert(copy.deepcopy(original), fp8=True)
+    assert 0 < error(model(x, src_key_padding_mask=mask), original(x, src_key_padding_mask=mask)) < 0.05
 
 
 def test_a_refused_model_is_left_as_it_was():
@@ -104,7 +155,7 @@ def simulated(layer, x):
         return x.float() @ layer.weight.float().T
     scale = x.float().abs().amax(-1, keepdim=True).double().div(448).float()
     q = (x * scale.reciprocal()).to(torch.float8_e4m3fn)
-    return (q.float() * scale) @ (layer.weight.float() * layer.weight_scale).T
+    return (q.float() * scale) @ layer.weight.float().T
 
 
 @pytest.fixture(scope="module")
@@ -127,7 +178,7 @@ def test_a_pretrained_model_keeps_its_logits_and_its_perplexity(pretrained):
     print(f"logits differ by {(logits - original.logits).abs().max():.1e}")
     print(f"perplexity {original.loss.exp():.2f}, times {ratio:.4f} in FP8")
     assert (
-        sum(p.dtype == torch.float8_e4m3fn for p in model.parameters()) == 7 * model.config.num_hidden_layers
+        sum(isinstance(p, QuantizedWeight) for p in model.parameters()) == 7 * model.config.num_hidden_layers
     )
     torch.testing.assert_close(logits, original.logits, atol=1e-3, rtol=1e-4)
     assert abs(ratio - 1) < 0.03

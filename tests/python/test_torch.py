@@ -50,9 +50,11 @@ def test_scaled_mm_stands_in(device, by_row):
         {"out_dtype": BF16, "bias": bias, "use_fast_accum": True},
         *([] if by_row else [{}]),
     ]:
-        ours, theirs = (
-            f(a, b, scale_a, scale_b, **options) for f in (matmux.torch.scaled_mm, torch._scaled_mm)
-        )
+        ours = matmux.torch.scaled_mm(a, b, scale_a, scale_b, **options)
+        if by_row and device == "cpu":  # PyTorch 2.11 has no such kernel.
+            theirs = (a.float() @ b.float() * scale_a * scale_b + options.get("bias", 0)).to(BF16)
+        else:
+            theirs = torch._scaled_mm(a, b, scale_a, scale_b, **options)
         assert ours.dtype == theirs.dtype
         assert_same(ours, theirs)
 

@@ -1,39 +1,41 @@
-"""A linear layer for inference, with a weight in a wide type or in FP8."""
+"""A linear layer for inference, with a weight that is wide (16 or 32 bits) or quantised."""
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from matmux import _native
-from matmux.torch.fp8 import EXTRA_NAMES, INPUT_SCALE_NAMES, WEIGHT_SCALE_NAMES, Fp8Weight, Scheme, is_fp8
-from matmux.torch.functional import matmul, number_of
+from matmux.torch import checkpoint
+from matmux.torch.functional import matmul
 from matmux.torch.ops import runs_directly
+from matmux.torch.quantized_weight import QuantizedWeight
+from matmux.torch.saving import extend_save_pretrained
+from matmux.torch.scaled_weight import CODE_TYPES, SCHEMES, ScaledWeight, Scheme
 
 if TYPE_CHECKING:
-    from matmux._native import Activation, Granularity
+    from matmux._native import Activation
     from matmux.torch.communicator import Communicator
 
 
-def _frozen(tensor: Tensor) -> nn.Parameter:
+def frozen(tensor: Tensor) -> nn.Parameter:
+    """`tensor` itself if it is a parameter already, so that it stays shared."""
     return tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, requires_grad=False)
 
 
 class Linear(nn.Linear):
-    """`activation(input @ weight.T + bias) + residual` in one kernel. An FP8 layer first quantises its input.
+    """`activation(input @ weight.T + bias) + residual` in one kernel. An 8-bit layer quantises its input.
 
-    `load_state_dict` takes wide weights and FP8 checkpoints alike. For a fused weight that has one scale
-    for each of its pieces, `widths` gives their rows.
+    `weight` is always (N, K) and always reads as the real values; see `QuantizedWeight`. `load_state_dict`
+    takes wide weights and 8-bit checkpoints alike. For a fused weight that has one scale for each of its
+    pieces, `widths` gives their rows.
     """
 
-    weight_scale: Tensor | None
-    input_scale: Tensor | None
-    input_scale_ub: Tensor | None
-    communicator: Communicator | None = None  # of a RowParallelLinear
+    communicator: Communicator | None = None  # Only a RowParallelLinear has one.
 
     def __init__(
         self,
@@ -50,10 +52,11 @@ class Linear(nn.Linear):
         self.requires_grad_(False)
         self.activation = activation
         self.widths = widths
-        self.stored_k_by_n = False  # of a wide weight, as GPT-2 has it
-        self._granularity: Granularity = "token"
-        for name in EXTRA_NAMES:
-            self.register_buffer(name, None)
+        # These two keep the state_dict of a layer that `convert` has replaced.
+        self.stored_k_by_n = False  # GPT-2's checkpoints hold a wide weight transposed.
+        self.source_form: checkpoint.SourceForm | None = None
+        # Parts of a quantised weight that one shard has brought, and that wait for the rest.
+        self._early_parts: dict[str, Tensor] = {}
 
     @classmethod
     def from_checkpoint(
@@ -62,156 +65,222 @@ class Linear(nn.Linear):
         *names: str,
         activation: Activation | None = None,
         widths: Sequence[int] | None = None,
+        dtype: torch.dtype | None = None,
     ) -> Linear:
         """The layer whose tensors are NAME.weight and so on, or have bare names if there is no NAME.
 
         Several names are fused, with their outputs side by side. A single one shares the checkpoint's memory.
+        `dtype` is the type in which a quantised weight shows its values: by default the bias's, or PyTorch's.
         """
         prefixes = [f"{name.rstrip('.')}." if name else "" for name in names] or [""]
-        weights = [_weight_in(tensors, prefix) for prefix in prefixes]
-        if len({(weight.dtype, weight.shape[1]) for weight in weights}) > 1:
-            found = [(weight.dtype, tuple(weight.shape)) for weight in weights]
+        if absent := [f"{prefix}weight" for prefix in prefixes if f"{prefix}weight" not in tensors]:
+            raise ValueError(f"the checkpoint has no {absent[0]}; its first names are {list(tensors)[:5]}")
+        biases = [tensors.get(f"{prefix}bias") for prefix in prefixes]
+        some_bias = next((bias for bias in biases if bias is not None), None)
+        dtype = dtype or (torch.get_default_dtype() if some_bias is None else some_bias.dtype)
+        weights = [
+            checkpoint.read_weight(checkpoint.tensors_under(tensors, prefix), prefix, dtype, widths)
+            for prefix in prefixes
+        ]
+        stored = [tensors[f"{prefix}weight"] for prefix in prefixes]
+        if len({(weight.dtype, weight.shape[1]) for weight in stored}) > 1:
+            found = [(weight.dtype, tuple(weight.shape)) for weight in stored]
             raise ValueError(
                 f"the weights of {names} must share a type and K to be fused, but they are {found}"
             )
 
         rows = sum(map(len, weights))
         layer = cls(weights[0].shape[1], rows, False, "meta", activation=activation, widths=widths)
-        if is_fp8(weights[0].dtype):
-            layer._adopt(Fp8Weight.join([Fp8Weight.read(tensors, prefix, widths) for prefix in prefixes]))
-        else:
-            layer.weight = _frozen(_stacked(weights))
-        biases = [tensors.get(prefix + "bias") for prefix in prefixes]
-        if (some := next((bias for bias in biases if bias is not None), None)) is not None:
-            filled = [
-                some.new_zeros(len(w)) if b is None else b for w, b in zip(weights, biases, strict=True)
-            ]
-            layer.bias = _frozen(_stacked(filled))
+        layer.set_weight(_fused(weights))
+        if some_bias is not None:
+            pairs = zip(weights, biases, strict=True)
+            layer.bias = frozen(_fused([some_bias.new_zeros(len(w)) if b is None else b for w, b in pairs]))
         return layer
+
+    @property
+    def weight_scale(self) -> Tensor | None:
+        return getattr(self.weight, "weight_scale", None)
+
+    @property
+    def input_scale(self) -> Tensor | None:
+        return getattr(self.weight, "input_scale", None)
+
+    def set_weight(self, weight: Tensor) -> None:
+        """Makes `weight` the layer's own, without a copy. A quantised one also freezes the bias."""
+        self.weight = frozen(weight)
+        if isinstance(weight, QuantizedWeight):
+            # Otherwise transformers would take the weight for one that has yet to be initialised.
+            vars(self.weight)["_is_hf_initialized"] = True
+            if self.bias is not None and self.bias.requires_grad:
+                self.bias = frozen(self.bias.detach())
+            extend_save_pretrained()
 
     def quantize_(self, scheme: Scheme = "channel") -> Linear:
         """Replaces a wide weight by FP8, with a scale for the tensor, each channel or each 128x128 block."""
-        if scheme not in ("tensor", "channel", "block"):
+        if scheme not in SCHEMES:
             raise ValueError(f"the FP8 scheme must be 'tensor', 'channel' or 'block', but it is {scheme!r}")
-        if self.weight_scale is None:
-            self._adopt(Fp8Weight.quantize(self._n_by_k(self.weight), scheme))
+        if not isinstance(self.weight, QuantizedWeight):
+            self.set_weight(ScaledWeight.quantize(self.weight, scheme))
         return self
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
-        # Module.__getattr__ would take as long as a launch.
-        weight: Tensor | None = self._parameters["weight"]
+        # Going through Module.__getattr__ would take as long as a kernel launch.
+        weight: Any = self._parameters["weight"]
         bias = self._parameters["bias"]
-        weight_scale, input_scale, bound = map(self._buffers.get, EXTRA_NAMES)
-        assert weight is not None
-        is_direct = runs_directly(input)
+        if "weight" in self._early_parts:
+            raise RuntimeError("Linear: a quantised weight has been loaded, but its weight_scale has not")
+        autocasts = torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(input.device.type)
+        if autocasts and input.dtype in checkpoint.WIDE_TYPES:
+            input = input.to(torch.get_autocast_dtype(input.device.type))
 
-        if weight_scale is None:
-            if input.dtype != weight.dtype and torch.is_autocast_enabled(device := input.device.type):
-                input, weight = (x.to(torch.get_autocast_dtype(device)) for x in (input, weight))
-            b = weight if self.stored_k_by_n else weight.t()
-            # No constant_b: the previous kernel may be writing the weight, which `.data` would hide from us.
-            multiply = _native.matmul if is_direct else matmul
-            return multiply(
-                input,
-                b,
-                bias=bias,
-                residual=residual,
-                activation=self.activation,
-                communicator=self.communicator,
-            )
+        if isinstance(weight, QuantizedWeight):
+            # Called through the class, since torch.compile does not trace into a tensor's own methods.
+            return type(weight).linear(weight, input, bias, residual, self.activation, self.communicator)
 
-        if bound is not None:
-            input = input.clamp(-bound, bound)
-        arguments = (
+        if autocasts:
+            weight = weight.to(input.dtype)
+        # No constant_b: the previous kernel may be writing the weight, and we could not tell.
+        multiply = _native.matmul if runs_directly(input) else matmul
+        return multiply(
             input,
-            weight,
-            weight_scale,
-            self._granularity,
-            input_scale,
-            bias,
-            residual,
-            self.activation,
+            weight.t(),
+            bias=bias,
+            residual=residual,
+            activation=self.activation,
+            communicator=self.communicator,
         )
-        if is_direct:
-            return _native.quantized_linear(*arguments, self.communicator)
-        result: Tensor = torch.ops.matmux.quantized_linear(*arguments, number_of(self.communicator))
-        return result
 
     def extra_repr(self) -> str:
-        fp8 = "" if self.weight_scale is None else f", fp8={Fp8Weight(self.weight, self.weight_scale).scheme}"
-        return f"{super().extra_repr()}{fp8}{f', {self.activation}' if self.activation else ''}, by matmux"
+        stored = self.weight.describe() if isinstance(self.weight, QuantizedWeight) else None
+        return ", ".join(filter(None, [super().extra_repr(), stored, self.activation, "by matmux"]))
 
-    def _n_by_k(self, wide: Tensor) -> Tensor:
-        return wide.t() if self.stored_k_by_n else wide
-
-    def _adopt(self, fp8: Fp8Weight) -> None:
-        """Writes over the layer's tensors where they have the right form, so that graphs stay good."""
-        device = fp8.weight.device if self.weight.is_meta else self.weight.device
-        for name, new in vars(fp8).items():
-            old = getattr(self, name)
-            if new is None:
-                setattr(self, name, None)
-            elif old is not None and (old.shape, old.dtype, old.device) == (new.shape, new.dtype, device):
-                with torch.inference_mode(old.is_inference()), torch.no_grad():
-                    old.copy_(new)
-            else:
-                placed = new.to(device, copy=not self.weight.is_meta)
-                setattr(self, name, _frozen(placed.contiguous()) if name == "weight" else placed)
-        if self.bias is not None and self.bias.requires_grad:
-            self.bias = _frozen(self.bias.detach())
-        is_static = fp8.input_scale is not None
-        self._granularity = "tensor" if is_static else "group" if fp8.scheme == "block" else "token"
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        weight = _weight_in(state, prefix) if prefix + "weight" in state else None
-        if weight is None or not (is_fp8(weight.dtype) or self.weight_scale is not None):
-            return super()._load_from_state_dict(state, prefix, *rest)
-
-        shape = (weight if is_fp8(weight.dtype) else self._n_by_k(weight)).shape
-        if shape != (wanted := (self.out_features, self.in_features)):
-            raise ValueError(f"{prefix}weight must have (N, K) = {wanted}, but it has {tuple(shape)}")
-        if is_fp8(weight.dtype):
-            self._adopt(Fp8Weight.read(state, prefix, self.widths))
-        elif self.weight_scale is not None:
-            fresh = Fp8Weight.quantize(self._n_by_k(weight), Fp8Weight(self.weight, self.weight_scale).scheme)
-            self._adopt(replace(fresh, input_scale=self.input_scale, input_scale_ub=self.input_scale_ub))
-        # The bias, and the report of unexpected keys, are left to PyTorch.
-        for name in (*WEIGHT_SCALE_NAMES, *INPUT_SCALE_NAMES):
-            state.pop(prefix + name, None)
-        state.update(
-            {
-                prefix + name: own
-                for name in ("weight", *EXTRA_NAMES)
-                if (own := getattr(self, name)) is not None
-            }
-        )
-        return super()._load_from_state_dict(state, prefix, *rest)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if isinstance(self.weight, QuantizedWeight):
+            extend_save_pretrained()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Linear:
-        """`.half()` and the like convert all floating-point tensors, so FP8 and scales pass as integers."""
-        kept = [] if self.weight_scale is None else [self.weight, *self._buffers.values()]
-
-        def keeping_type(tensor: Tensor) -> Tensor:
-            if not any(tensor is other for other in kept):
-                return fn(tensor)
-            return fn(tensor.view(torch.int8 if tensor.itemsize == 1 else torch.int32)).view(tensor.dtype)
-
-        super()._apply(keeping_type, recurse)  # type: ignore[no-untyped-call]
+        """`.to()`, `.half()` and the like move a quantised weight, and cast only its logical type."""
+        weight: Tensor = self.weight
+        if not isinstance(weight, QuantizedWeight):
+            return cast(Linear, super()._apply(fn, recurse))  # type: ignore[no-untyped-call]
+        converted = _applied(fn, weight)
+        self._parameters["weight"] = None
+        try:
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        finally:
+            self._parameters["weight"] = cast(nn.Parameter, weight)
+        if converted.is_meta == weight.is_meta:
+            weight.data = converted  # Layers that share the weight keep sharing it.
+        else:
+            self.set_weight(converted)
         return self
 
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if isinstance(self.weight, QuantizedWeight):
+            tensors = (self.source_form and self.source_form.write(self.weight)) or self.weight.checkpoint()
+            if "weight" not in tensors:
+                del destination[prefix + "weight"]
+            destination.update({prefix + name: tensor for name, tensor in tensors.items()})
+        elif self.stored_k_by_n:
+            destination[prefix + "weight"] = destination[prefix + "weight"].t()
 
-def _weight_in(tensors: Mapping[str, Tensor], prefix: str) -> Tensor:
-    weight = tensors.get(prefix + "weight")
-    if weight is None:
-        raise ValueError(f"the checkpoint has no {prefix}weight; its first names are {list(tensors)[:5]}")
-    if weight.dim() != 2 or not weight.is_floating_point():
-        raise TypeError(
-            f"{prefix}weight must be a matrix of floats, but it is {tuple(weight.shape)} of {weight.dtype}"
-        )
-    if not is_fp8(weight.dtype) and any(prefix + name in tensors for name in WEIGHT_SCALE_NAMES):
-        raise TypeError(f"{prefix}weight has a scale, so it must be FP8, but it is {weight.dtype}")
-    return weight
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
+    ) -> None:
+        parts = checkpoint.tensors_under(state, prefix)
+        parts.pop("bias", None)
+        if isinstance(parts.get("weight"), QuantizedWeight):  # It comes from another layer's parameters.
+            parts |= cast(QuantizedWeight, parts.pop("weight")).checkpoint()
+        if not (
+            isinstance(self.weight, QuantizedWeight) or checkpoint.is_quantized(parts) or self._early_parts
+        ):
+            if "weight" in parts:
+                state[prefix + "weight"] = self._own_part(self._n_by_k(parts["weight"]))
+            return super()._load_from_state_dict(state, prefix, metadata, strict, missing, *rest)
+
+        lacking = self._load_parts(parts, prefix, is_whole=_is_strict(strict))
+        # The bias is left to PyTorch.
+        others = {name: state[name] for name in [prefix + "bias"] if name in state}
+        absent: list[str] = []
+        super()._load_from_state_dict(others, prefix, metadata, strict, absent, *rest)
+        missing += [prefix + name for name in lacking] + [
+            name for name in absent if name != prefix + "weight"
+        ]
+
+    def _load_parts(self, given: dict[str, Tensor], prefix: str, is_whole: bool) -> list[str]:
+        """Loads a weight that is or becomes quantised, and returns the names that are still missing."""
+        own: Tensor = self.weight
+        parts = given if is_whole else self._early_parts | given
+        checkpoint.roles_of(parts, prefix)
+        if "weight" not in parts or (checkpoint.lacks_scale(parts) and not is_whole):
+            if given and not is_whole:
+                if "weight" not in parts and isinstance(own, QuantizedWeight):
+                    self._replace_weight(checkpoint.with_scales(own, given, prefix))
+                self._early_parts |= {name: tensor.detach().clone() for name, tensor in given.items()}
+            return ["weight", "weight_scale"] if "weight" in parts else ["weight"]
+
+        if self.source_form is not None and isinstance(own, QuantizedWeight):
+            unsaved = self.source_form.unsaved_roles
+            parts = {role: tensor for role, tensor in own.checkpoint().items() if role in unsaved} | parts
+        weight = parts["weight"]
+        if weight.dtype not in CODE_TYPES:
+            weight = self._n_by_k(checkpoint.read_weight(parts, prefix, own.dtype))
+        elif weight.shape[:1] == own.shape[:1]:  # Otherwise its scales would be blamed for its shape.
+            weight = checkpoint.read_weight(parts, prefix, own.dtype, self.widths)
+        weight = self._own_part(weight)
+        if weight.shape != own.shape:
+            raise ValueError(
+                f"{prefix}weight must have (N, K) = {tuple(own.shape)}, but it has {tuple(weight.shape)}"
+            )
+        if isinstance(weight, QuantizedWeight):
+            self._replace_weight(weight)
+        elif isinstance(own, QuantizedWeight):
+            self._replace_weight(own.requantize(weight))
+        else:
+            own.data.copy_(weight)
+        self._early_parts = {}
+        return []
+
+    def _replace_weight(self, new: QuantizedWeight) -> None:
+        own: Tensor = self.weight
+        if not own.is_meta:
+            new = new.on_device(own.device)
+        if not (isinstance(own, QuantizedWeight) and own.overwrite(new)):
+            self.set_weight(new)
+
+    def _n_by_k(self, stored: Tensor) -> Tensor:
+        return stored.t() if self.stored_k_by_n else stored
+
+    def _own_part(self, weight: Tensor) -> Tensor:
+        """The part of a checkpoint's weight that this layer holds."""
+        return weight
 
 
-def _stacked(tensors: Sequence[Tensor]) -> Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.cat([tensor.detach() for tensor in tensors])
+def _fused(pieces: Sequence[Tensor]) -> Tensor:
+    if isinstance(pieces[0], ScaledWeight):
+        return ScaledWeight.join(cast(Sequence[ScaledWeight], pieces))
+    return pieces[0] if len(pieces) == 1 else torch.cat([piece.detach() for piece in pieces])
+
+
+def _applied(fn: Callable[[Tensor], Tensor], weight: QuantizedWeight) -> QuantizedWeight:
+    """`Module._apply` gives only a function, so what it does is found by trying it on an empty tensor."""
+    target = fn(torch.empty(0, dtype=weight.dtype, device=weight.device))
+    if target.dtype not in (*checkpoint.WIDE_TYPES, torch.float64):
+        raise TypeError(f"a quantised weight shows its values in a wide type, not in {target.dtype}")
+    if target.device != weight.device and not weight.is_meta:
+        return weight.on_device(target.device).map_tensors(lambda tensor: tensor, target.dtype)
+
+    def unless_it_casts(tensor: Tensor) -> Tensor:  # `to_empty` and `share_memory` do not.
+        return fn(tensor) if fn(tensor.new_empty(0)).dtype == tensor.dtype else tensor
+
+    return weight.map_tensors(unless_it_casts, target.dtype)
+
+
+def _is_strict(default: bool) -> bool:
+    """The `strict` that the user gave `load_state_dict`. PyTorch tells each layer True, whatever that was."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not nn.Module.load_state_dict.__code__:
+        frame = frame.f_back
+    return default if frame is None else bool(frame.f_locals["strict"])

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from matmux.torch.fp8 import WEIGHT_SCALE_NAMES, Fp8Weight, is_fp8
-from matmux.torch.linear import Linear
+from matmux.torch.linear import Linear, frozen
+from matmux.torch.quantized_weight import QuantizedWeight
 
 if TYPE_CHECKING:
     from matmux._native import Activation
@@ -59,15 +59,9 @@ class RowParallelLinear(Linear):
             communicator=communicator,
             activation=whole.activation if isinstance(whole, Linear) else None,
         )
-        state = whole.state_dict()
-        if isinstance(whole, Linear) and whole.weight_scale is None:
-            state["weight"] = whole._n_by_k(state["weight"])
-        layer._keep_own_columns(state, "")
-        own = {
-            name: tensor.to(communicator.device, memory_format=torch.contiguous_format, copy=True)
-            for name, tensor in state.items()
-        }
-        layer.load_state_dict(own, assign=True)
+        layer.set_weight(layer._own_part(whole.weight.detach()).to(communicator.device, copy=True))
+        if whole.bias is not None:
+            layer.bias = frozen(whole.bias.detach().to(communicator.device, copy=True))
         return layer
 
     @classmethod
@@ -80,18 +74,9 @@ class RowParallelLinear(Linear):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {self.communicator}"
 
-    def _keep_own_columns(self, state: dict[str, Any], prefix: str) -> None:
-        weight = state.get(prefix + "weight")
-        if weight is None or weight.shape != (self.out_features, self.whole_in_features):
-            return
-        if not is_fp8(weight.dtype):
-            state[prefix + "weight"] = weight[:, self.columns].contiguous()
-            return
-        part = Fp8Weight.read(state, prefix, self.widths).columns(self.columns)
-        for name in WEIGHT_SCALE_NAMES:
-            state.pop(prefix + name, None)
-        state.update({prefix + "weight": part.weight, prefix + "weight_scale": part.weight_scale})
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        self._keep_own_columns(state, prefix)
-        super()._load_from_state_dict(state, prefix, *rest)
+    def _own_part(self, weight: Tensor) -> Tensor:
+        if weight.shape != (self.out_features, self.whole_in_features):
+            return weight
+        if isinstance(weight, QuantizedWeight):
+            return weight.columns(self.columns)
+        return weight[:, self.columns].contiguous()

@@ -27,8 +27,9 @@ file(GLOB support_sources CONFIGURE_DEPENDS src/support/*.cpp)
 add_library(matmux_support STATIC ${support_sources})
 target_include_directories(matmux_support PUBLIC include src)
 target_include_directories(matmux_support SYSTEM PUBLIC ${MATMUX_CUDA_INCLUDE_DIRS})
-target_compile_definitions(matmux_support PUBLIC MATMUX_CUDA_ROOT="${MATMUX_CUDA_ROOT}")
-target_link_libraries(matmux_support PUBLIC fmt::fmt OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+set_property(SOURCE src/support/toolkit.cpp PROPERTY COMPILE_DEFINITIONS MATMUX_CUDA_ROOT="${MATMUX_CUDA_ROOT}"
+                                                     MATMUX_SITE_PACKAGES="${MATMUX_SITE_PACKAGES}")
+target_link_libraries(matmux_support PUBLIC fmt::fmt OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS} PRIVATE matmux_csv)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/plan/*.cpp src/jit/*.cpp src/backend/*.cpp src/api/*.cpp
      src/comm/*.cpp src/verify/*.cpp src/timing/*.cpp)

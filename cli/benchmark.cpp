@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <cstdio>
 
+#include "cli/report_file.hpp"
 #include "cli/sweep.hpp"
 #include "support/csv.hpp"
-#include "support/file.hpp"
 #include "tools/cublaslt.hpp"
 #include "tools/divisor_rule.hpp"
 
@@ -126,6 +126,7 @@ void print_summary(const std::vector<Point>& points, std::span<const Mode> modes
 
 int benchmark(const Sweep& sweep, const BenchArguments& arguments, const ProblemForm& form,
               const ContextOptions& where) {
+  ReportFile times(arguments.csv, "device,dtype,m,n,k,kernel,source,contender,us\n");
   const Context context(where);
   const std::vector<Problem> problems = problems_of(sweep, kSuiteM, form, context.device());
   context.prepare(problems);
@@ -140,7 +141,6 @@ int benchmark(const Sweep& sweep, const BenchArguments& arguments, const Problem
 
   OperandPool pool(context, problems.front().a.type);
   std::vector<Point> points;
-  std::string table = "device,dtype,m,n,k,kernel,source,contender,us\n";
   for (const Problem& p : problems) {
     const Point& point = points.emplace_back(measure(pool, p, modes, peer, arguments.seconds));
     const Plan chosen = plan(p, context.device(), context.tuning());
@@ -149,15 +149,15 @@ int benchmark(const Sweep& sweep, const BenchArguments& arguments, const Problem
                     p.k, name_of(chosen.config), name_of(chosen.source));
     fmt::print("{:<11}{:>9} {:>6} {:>6} {:>10}", fmt::format("[{}/{}]", points.size(), problems.size()), p.m,
                p.n, p.k, point.peer_us ? fmt::format("{:.2f}", *point.peer_us) : "-");
-    if (point.peer_us) table += fmt::format("{},{},{:.3f}\n", key, peer.name, *point.peer_us);
+    if (point.peer_us) times.add(fmt::format("{},{},{:.3f}\n", key, peer.name, *point.peer_us));
     for (std::size_t mode = 0; mode < modes.size(); ++mode) {
       const double us = point.ours_us[mode];
       fmt::print(" {:>10.2f} {:<5}", us, point.peer_us ? fmt::format("{:.2f}x", *point.peer_us / us) : "");
-      table += fmt::format("{},{},{:.3f}\n", key, modes[mode].name, us);
+      times.add(fmt::format("{},{},{:.3f}\n", key, modes[mode].name, us));
     }
     fmt::print(" {}\n", name_of(chosen.config));
     std::fflush(stdout);
-    if (!arguments.csv.empty()) write_atomically(arguments.csv, {table}, Keep::as_document);
+    times.save();
   }
   print_summary(points, modes);
   return 0;

@@ -1,6 +1,7 @@
 #include "cli/input.hpp"
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <cstring>
 
@@ -16,6 +17,7 @@ std::string describe(const Encoding& encoding) {
   switch (encoding.kind) {
     case Kind::native: return std::string(name_of(encoding.type));
     case Kind::float64: return "float64";
+    case Kind::e8m0: return "e8m0";
     case Kind::signed_integer: return fmt::format("int{}", 8 * encoding.bytes);
     case Kind::unsigned_integer: return fmt::format("uint{}", 8 * encoding.bytes);
     case Kind::opaque: break;
@@ -27,22 +29,27 @@ double wide_element(const char* element, const Encoding& encoding) {
   std::uint64_t bits = 0;
   std::memcpy(&bits, element, encoding.bytes);
   if (encoding.kind == Kind::float64) return __builtin_bit_cast(double, bits);
+  if (encoding.kind == Kind::e8m0) return bits == 255 ? NAN : std::ldexp(1.0, static_cast<int>(bits) - 127);
   if (encoding.kind == Kind::unsigned_integer) return static_cast<double>(bits);
   const int unused = 64 - 8 * encoding.bytes;
   return static_cast<double>(static_cast<std::int64_t>(bits << unused) >> unused);
 }
 
-/// Rewrites float64 and integer elements as FP32.
+/// Rewrites float64, E8M0 and integer elements as FP32.
 void narrow(Tensor& tensor) {
   const std::size_t count = tensor.bytes.size() / tensor.encoding.bytes;
   std::string narrowed(count * sizeof(float), '\0');
+  double largest = 0;
   for (std::size_t i = 0; i < count; ++i) {
     const double wide = wide_element(&tensor.bytes[i * tensor.encoding.bytes], tensor.encoding);
     const auto value = static_cast<float>(wide);
     if (std::isinf(value) && !std::isinf(wide))
       fail(ErrorKind::type, "{} holds {}, which is too large for f32", tensor.name, wide);
     std::memcpy(&narrowed[i * sizeof(float)], &value, sizeof(float));
+    largest = std::max(largest, std::abs(wide));
   }
+  if (tensor.encoding.kind == Kind::float64 && largest > 0 && largest < FLT_MIN)
+    fail(ErrorKind::type, "{} holds nothing above {}, which is too small for f32", tensor.name, largest);
   tensor.bytes = std::move(narrowed);
   tensor.encoding = Encoding::of(DType::f32);
 }
@@ -72,6 +79,17 @@ void make_native(Tensor& tensor, std::optional<DType> dtype) {
          describe(stored));
   }
   narrow(tensor);
+}
+
+/// Checkpoints store E8M0 exponents, and sometimes FP8 scales, as plain bytes.
+void refuse_bytes_as_scales(const Tensor& tensor, std::string_view flag) {
+  const Encoding& stored = tensor.encoding;
+  if (stored.bytes != 1 || stored.kind == Kind::e8m0 || is_fp8(stored.type)) return;
+  fail(ErrorKind::type,
+       "{} {} is {}, which could be numbers, E8M0 exponents or the bits of FP8; save the scales as floats, "
+       "or as "
+       "F8_E8M0 in a safetensors file",
+       flag, tensor.name, describe(stored));
 }
 
 void require_small_integers(const Tensor& tensor) {
@@ -160,6 +178,8 @@ Input::OnDevice Input::upload(const Context& context, bool transposed) const {
 Extra Extra::read(const std::string& text, std::string_view flag, bool may_be_number) {
   Extra extra{std::string(flag), {}, {}};
   if (const std::optional<double> number = may_be_number ? parse_number<double>(trim(text)) : std::nullopt) {
+    if (*number != 0 && std::abs(*number) < FLT_MIN)
+      fail(ErrorKind::argument, "{} is {}, which is too small for f32", flag, *number);
     extra.values = {static_cast<float>(*number)};
   } else {
     const TensorPath path = TensorPath::parse(text);
@@ -167,6 +187,7 @@ Extra Extra::read(const std::string& text, std::string_view flag, bool may_be_nu
       fail(ErrorKind::argument, "{} must be a number such as 0.5, or a file, but it is '{}'", flag, text);
     }
     Tensor tensor = read_tensor(path);
+    if (may_be_number) refuse_bytes_as_scales(tensor, flag);
     make_native(tensor, DType::f32);
     extra = {fmt::format("{} {}", flag, tensor.name), tensor.shape,
              std::vector<float>(tensor.bytes.size() / tensor.encoding.bytes)};

@@ -1,9 +1,9 @@
 #include <fmt/format.h>
 
 #include <CLI/CLI.hpp>
-#include <csignal>
 
 #include "cli/commands.hpp"
+#include "cli/signals.hpp"
 
 namespace matmux::cli {
 namespace {
@@ -193,8 +193,8 @@ class CommandLine {
 }  // namespace matmux::cli
 
 int main(int argc, char** argv) {
-  std::signal(SIGXFSZ, SIG_IGN);  // a write past the size limit then fails, and its draft is removed
   try {
+    matmux::cli::clean_up_on_signals();
     return matmux::cli::CommandLine().execute(argc, argv);
   } catch (const std::bad_alloc&) {
     std::fputs("matmux: out of memory\n", stderr);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
 #include "cli/commands.hpp"
 #include "cli/input.hpp"
@@ -86,16 +87,57 @@ void check_agreement(const Input& a, const Input& b, bool transpose_b) {
   }
 }
 
-/// A checkpoint's FP8 weight means little without the scale that is stored beside it.
-void mention_unused_scale(const Tensor& weight) {
-  for (const std::string& sibling : weight.siblings) {
-    const std::string owner = fmt::format(":{}", sibling.substr(0, sibling.rfind("_scale")));
-    if (sibling.find("_scale") != std::string::npos && weight.name.ends_with(owner)) {
-      fmt::print(stderr, "note: the file also holds {}, which is applied only if passed as --scale-b\n",
-                 sibling);
-    }
+/// A quantised tensor means little without the scale that is stored beside it. Beside `layer.weight`, that is
+/// `layer.weight_scale`, `layer.weight_scale_inv` or the like, or else `layer.scale` or `layer.scales`.
+void mention_unused_scale(const Tensor& tensor, std::string_view flag) {
+  for (const std::string& sibling : tensor.siblings) {
+    const std::size_t suffix = sibling.rfind("scale");
+    if (suffix == std::string::npos) continue;
+    const std::string stem = sibling.substr(0, suffix);
+    const bool follows_the_name = (stem.ends_with('_') || stem.ends_with('.')) &&
+                                  tensor.name.ends_with(fmt::format(":{}", stem.substr(0, suffix - 1)));
+    if (follows_the_name || tensor.name.ends_with(fmt::format(":{}weight", stem)))
+      fmt::print(stderr, "note: the file also holds {}, which is applied only if passed as {}\n", sibling,
+                 flag);
   }
 }
+
+/// The product on the host, packed.
+struct Result {
+  Problem problem;
+  std::vector<std::byte> bytes;
+
+  [[nodiscard]] ConstView matrix() const {
+    return {bytes.data(), problem.ops.out, problem.m, problem.c_cols()};
+  }
+};
+
+Result multiply(const ConstView& a, const ConstView& b, DType type, const Context& context,
+                const Options& options) {
+  View c{nullptr, type, a.rows, options.activation == Activation::swiglu ? b.cols / 2 : b.cols};
+  const std::size_t bytes = static_cast<std::size_t>(c.rows * c.cols) * size_of(type);
+  const Buffer memory = context.allocate(bytes);
+  c.data = memory.get();
+  Result result{Problem::of(c, a, b, options), std::vector<std::byte>(bytes)};
+  matmul(c, a, b, context, options);
+  context.download(result.bytes.data(), c.data, bytes);
+  return result;
+}
+
+/// NaNs are passed over, and so are infinities unless `counts_infinity`.
+template <class Element>
+float largest_magnitude(const Result& result, bool counts_infinity) {
+  float largest = 0;
+  for (std::size_t at = 0; at < result.bytes.size(); at += sizeof(Element)) {
+    Element element{};
+    std::memcpy(&element, &result.bytes[at], sizeof element);
+    const float magnitude = std::abs(to_float(element));
+    if (counts_infinity || std::isfinite(magnitude)) largest = std::max(largest, magnitude);
+  }
+  return largest;
+}
+
+bool is_normal_in_f16(float magnitude) { return magnitude >= 0x1p-14F && magnitude <= 65504; }
 
 /// Reads the files of the scales and the epilogue, and keeps them on the device.
 class Extras {
@@ -107,7 +149,14 @@ class Extras {
               bool transposed = false) {
     if (text.empty()) return factor;
     Extra extra = Extra::read(text, flag, true);
-    for (float& value : extra.values) value *= factor;
+    for (float& value : extra.values) {
+      if (std::isnormal(value) && !std::isnormal(value * factor)) {
+        fail(ErrorKind::type,
+             "{} holds {}, which is out of range for f32 once it takes up the 2^{} of --dtype", extra.name,
+             value, std::ilogb(factor));
+      }
+      value *= factor;
+    }
     if (extra.values.size() == 1) return extra.values.front();
     const ConstView uploaded = upload(extra, vector_is_column);
     return transposed ? uploaded.transposed() : uploaded;
@@ -139,7 +188,8 @@ int run(const RunArguments& arguments, const ProblemForm& form, const ContextOpt
   const Input a(read_tensor(TensorPath::parse(arguments.a)), dtype);
   const Input b(read_tensor(TensorPath::parse(arguments.b)), dtype);
   check_agreement(a, b, arguments.transpose_b);
-  if (arguments.scale_b.empty()) mention_unused_scale(b.tensor());
+  if (arguments.scale_a.empty()) mention_unused_scale(a.tensor(), "--scale-a");
+  if (arguments.scale_b.empty()) mention_unused_scale(b.tensor(), "--scale-b");
 
   const Context context(where);
   Extras extras(context);
@@ -162,26 +212,30 @@ int run(const RunArguments& arguments, const ProblemForm& form, const ContextOpt
                               .empty();
   const DType out_type =
       form.out_dtype.empty() ? output.default_type(a.type(), has_steps) : parse_dtype(form.out_dtype);
-  const std::int64_t n = arguments.transpose_b ? b.view().rows : b.view().cols;
-  View c{nullptr, out_type, a.view().rows, options.activation == Activation::swiglu ? n / 2 : n};
-  const std::size_t bytes = static_cast<std::size_t>(c.rows * c.cols) * size_of(out_type);
-  const Buffer c_memory = context.allocate(bytes);
-  c.data = c_memory.get();
   const Input::OnDevice tokens = a.upload(context, false);
   const Input::OnDevice weights = b.upload(context, !arguments.transpose_b);
-  const Problem problem = Problem::of(c, tokens.lines, weights.lines.transposed(), options);
-  matmul(c, tokens.lines, weights.lines.transposed(), context, options);
-  std::vector<std::byte> result(bytes);
-  context.download(result.data(), c.data, bytes);
-  output.write({result.data(), out_type, c.rows, c.cols});
+  const auto product_in = [&](DType type) {
+    return multiply(tokens.lines, weights.lines.transposed(), type, context, options);
+  };
+  Result result = product_in(out_type);
+  // FP16 has a narrow range. Unless it was asked for, a result that leaves that range is kept in FP32.
+  if (form.out_dtype.empty() && out_type == DType::f16 &&
+      !is_normal_in_f16(largest_magnitude<F16>(result, true))) {
+    Result wide = product_in(DType::f32);
+    const float largest = largest_magnitude<float>(wide, false);
+    if (largest > 0 && !is_normal_in_f16(largest)) result = std::move(wide);
+  }
+  output.write(result.matrix());
 
   std::vector<std::string> remarks;
   if (!a.remark().empty()) remarks.push_back("; A: " + a.remark());
   if (!b.remark().empty()) remarks.push_back("; B: " + b.remark());
+  if (result.matrix().type != out_type) remarks.emplace_back("; C kept in FP32, since f16 cannot hold it");
   if (output.widens(out_type))
     remarks.push_back(fmt::format("; C stored as float32, since .npy has no {}", name_of(out_type)));
-  fmt::print("wrote {}: {}, on {} by {}{}\n", arguments.output, describe(problem), context.device().name,
-             name_of(plan(problem, context.device(), context.tuning()).config), fmt::join(remarks, ""));
+  fmt::print("wrote {}: {}, on {} by {}{}\n", arguments.output, describe(result.problem),
+             context.device().name, name_of(plan(result.problem, context.device(), context.tuning()).config),
+             fmt::join(remarks, ""));
   return 0;
 }
 

@@ -29,6 +29,7 @@ const std::pair<std::string_view, Encoding> kEncodings[] = {
     {"F16", Encoding::of(DType::f16)},
     {"F32", Encoding::of(DType::f32)},
     {"F64", {Kind::float64, 8}},
+    {"F8_E8M0", {Kind::e8m0, 1}},
     {"I8", Encoding::of(DType::i8)},
     {"I16", {Kind::signed_integer, 2}},
     {"I32", {Kind::signed_integer, 4, DType::i32}},

@@ -14,7 +14,7 @@ namespace matmux::cli {
 
 /// How a file stores its elements.
 struct Encoding {
-  enum class Kind { native, float64, signed_integer, unsigned_integer, opaque };
+  enum class Kind { native, float64, e8m0, signed_integer, unsigned_integer, opaque };
 
   Kind kind = Kind::native;
   int bytes = 4;

@@ -2,17 +2,17 @@
 #include <cstdio>
 #include <map>
 
+#include "cli/report_file.hpp"
 #include "cli/sweep.hpp"
-#include "support/file.hpp"
 
 namespace matmux::cli {
 
 int tune(const Sweep& sweep, const TuneArguments& arguments, const ProblemForm& form,
          const ContextOptions& where) {
   if (arguments.table.empty()) fail(ErrorKind::argument, "the table's path is empty");
+  ReportFile log(arguments.log, "m,n,k,config,estimated_us,us\n", arguments.table);
   const Context context(where);
   const std::vector<Problem> problems = problems_of(sweep, timing::kTuningM, form, context.device());
-  std::string log = "m,n,k,config,estimated_us,us\n";
   int status = 0;
   std::map<std::string_view, std::vector<double>> regrets;
   const auto report = [&](std::size_t index, const TuningResult& found) {
@@ -25,12 +25,11 @@ int tune(const Sweep& sweep, const TuneArguments& arguments, const ProblemForm& 
     fmt::print("[{}/{}] {}: {}, {:.2f} us, the best of {}\n", index + 1, problems.size(), describe(p),
                found.row.config, found.row.microseconds, found.timings.size());
     std::fflush(stdout);
-    if (arguments.log.empty()) return;
     for (const TimedCandidate& timed : found.timings) {
-      log += fmt::format("{},{},{},{},{:.3f},{:.3f}\n", p.m, p.n, p.k, name_of(timed.candidate.config),
-                         timed.candidate.estimated_us, timed.microseconds);
+      log.add(fmt::format("{},{},{},{},{:.3f},{:.3f}\n", p.m, p.n, p.k, name_of(timed.candidate.config),
+                          timed.candidate.estimated_us, timed.microseconds));
     }
-    write_atomically(arguments.log, {log}, Keep::as_document);
+    log.save();
   };
   matmux::tune(context, problems,
                {.table = arguments.table, .shortlist = arguments.shortlist, .progress = report});

@@ -21,7 +21,7 @@ function(matmux_unpack package)
     execute_process(COMMAND "${MATMUX_APT_GET}" ${own_state} -qq update)
   endif()
   execute_process(COMMAND apt-cache ${own_state} depends --important ${package} OUTPUT_VARIABLE needs)
-  string(REGEX MATCHALL "lib(fmt|hwy)[0-9][0-9a-z]*" runtime "${needs}")
+  string(REGEX MATCHALL "lib(csv|fmt|hwy)[0-9][0-9a-z]*" runtime "${needs}")
   execute_process(COMMAND "${MATMUX_APT_GET}" ${own_state} -qq download ${package} ${runtime}
                   WORKING_DIRECTORY "${unpacked}")
   file(GLOB archives "${unpacked}/*.deb")
@@ -86,7 +86,27 @@ target_link_libraries(matmux_highway INTERFACE hwy::hwy)
 target_compile_definitions(matmux_highway INTERFACE
   "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV|HWY_SSSE3|(HWY_AVX3-1))")
 
-find_package(OpenMP REQUIRED)
+# libcsv has no CMake package. It is under the LGPL, so it stays a shared library of its own.
+find_library(MATMUX_CSV_LIBRARY csv)
+if(NOT MATMUX_CSV_LIBRARY)
+  matmux_unpack(libcsv-dev)
+  find_library(MATMUX_CSV_LIBRARY csv)
+endif()
+if(MATMUX_CSV_LIBRARY)
+  find_path(MATMUX_CSV_INCLUDE_DIR csv.h REQUIRED)
+  file(REAL_PATH "${MATMUX_CSV_LIBRARY}" csv_file)
+  add_library(matmux_csv SHARED IMPORTED GLOBAL)
+  set_target_properties(matmux_csv PROPERTIES IMPORTED_LOCATION "${csv_file}" IMPORTED_SONAME libcsv.so.3
+                                              INTERFACE_INCLUDE_DIRECTORIES "${MATMUX_CSV_INCLUDE_DIR}")
+else()
+  matmux_fetch(csv rgamble/libcsv b1d5212831842ee5869d99bc208a21837e4037d5) # 3.0.3, with later fixes
+  enable_language(C)
+  add_library(matmux_csv SHARED "${fetched}/libcsv.c")
+  target_include_directories(matmux_csv SYSTEM PUBLIC "${fetched}")
+  install(TARGETS matmux_csv)
+endif()
+
+find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 if(NOT MATMUX_WITH_CUDA)
   return()
@@ -112,9 +132,11 @@ if(NOT MATMUX_HAS_CUBLASLT)
   message(STATUS "The CUDA toolkit was not found, so the benchmarks will not time cuBLASLt.")
 endif()
 
-# Where NVRTC is looked for last. pip builds in a temporary directory, which anyone could make again later.
-if(SKBUILD)
-  set(MATMUX_CUDA_ROOT /usr/local/cuda)
-else()
+# Where NVRTC is looked for last. Not under pip, which builds in a temporary directory that anyone could make again.
+if(NOT SKBUILD)
   cmake_path(GET MATMUX_CUDA_INCLUDE_DIR PARENT_PATH MATMUX_CUDA_ROOT)
+  if(Python_EXECUTABLE)
+    execute_process(COMMAND "${Python_EXECUTABLE}" -c "import sysconfig; print(sysconfig.get_path('purelib'))"
+                    OUTPUT_VARIABLE MATMUX_SITE_PACKAGES OUTPUT_STRIP_TRAILING_WHITESPACE)
+  endif()
 endif()

@@ -11,14 +11,13 @@ set(package "${CMAKE_CURRENT_BINARY_DIR}/matmux")
 set_target_properties(matmux_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY "${package}")
 
 if(SKBUILD)
-  # The package's directory is the prefix of a whole installation. NVIDIA's wheels, which PyTorch brings, lie beside it.
+  # The package's directory is the prefix of a whole installation.
   set(here "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>")
-  set(beside "$ORIGIN/../../nvidia/cu13/lib;$ORIGIN/../../nvidia/cuda_nvrtc/lib;$ORIGIN/../../nvidia/cublas/lib")
   set_target_properties(matmux_python PROPERTIES INSTALL_RPATH "${here}/lib")
-  set_target_properties(matmux PROPERTIES INSTALL_RPATH "${here};${beside}")
-  set_target_properties(matmux_cli PROPERTIES INSTALL_RPATH "${here}/../lib;${beside}")
+  set_target_properties(matmux PROPERTIES INSTALL_RPATH "${here}")
+  set_target_properties(matmux_cli PROPERTIES INSTALL_RPATH "${here}/../lib")
   install(TARGETS matmux_python DESTINATION .)
-  foreach(library fmt::fmt hwy::hwy)
+  foreach(library fmt::fmt hwy::hwy matmux_csv)
     get_target_property(kind ${library} TYPE)
     if(kind STREQUAL SHARED_LIBRARY)
       install(FILES $<TARGET_FILE:${library}> RENAME $<TARGET_SONAME_FILE_NAME:${library}> TYPE LIB)

@@ -10,12 +10,17 @@ target_link_libraries(matmux_tests PRIVATE matmux_tools matmux_highway GTest::gm
 set(own_cache "MATMUX_CACHE_DIR=${PROJECT_BINARY_DIR}/kernel-cache")
 gtest_discover_tests(matmux_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES ENVIRONMENT "${own_cache}")
 
+function(add_nvidia_test name program)
+  add_test(NAME ${name} COMMAND "${PROJECT_SOURCE_DIR}/tests/with_nvidia_gpu" $<TARGET_FILE:matmux_cli>
+                                $<TARGET_FILE:${program}> ${ARGN})
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${own_cache}" SKIP_RETURN_CODE 77)
+endfunction()
+
 matmux_add_fused_executable(fused_tests fused_test.cu INCLUDES "${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/src"
                             LIBRARIES matmux_tools GTest::gmock GTest::gtest_main)
 if(TARGET fused_tests)
   gtest_discover_tests(fused_tests DISCOVERY_MODE PRE_TEST PROPERTIES ENVIRONMENT "${own_cache}")
-  add_test(NAME example_kv_cache COMMAND kv_cache)
-  set_tests_properties(example_kv_cache PROPERTIES ENVIRONMENT "${own_cache}" SKIP_REGULAR_EXPRESSION "skipped")
+  add_nvidia_test(example_kv_cache kv_cache)
 endif()
 add_test(NAME example_greedy_logits COMMAND greedy_logits)
 

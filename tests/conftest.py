@@ -38,3 +38,15 @@ class Matmux:
 def matmux(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return Matmux(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def nvidia_gpu():
+    """What `matmux info` says of the GPU. It skips the test only where there is none."""
+    script = Path(__file__).with_name("with_nvidia_gpu")
+    command = [script, Matmux.binary, Matmux.binary, "info", "--device", "cuda"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode == 77:
+        pytest.skip(done.stdout.strip())
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout

@@ -11,6 +11,7 @@
 #include <string>
 
 #include "matmux/matmux.hpp"
+#include "support/absent_device.hpp"
 #include "verify/supported_types.hpp"
 
 namespace matmux::test {
@@ -54,15 +55,25 @@ std::string error_of(const Action& action) {
   return "(nothing was thrown)";
 }
 
-/// Skips the test where the device is absent. A software model is never absent.
+/// MATMUX_REQUIRE_GPU=1 says that the machine has a GPU, of any vendor.
+inline bool lacks_a_required_gpu() {
+  const char* required = std::getenv("MATMUX_REQUIRE_GPU");
+  if (required == nullptr || std::string_view(required) != "1") return false;
+  static const bool lacks_one = Context({.device = "auto"}).device().platform == Platform::cpu;
+  return lacks_one;
+}
+
+/// Skips the test where the device is absent. One that is there but does not open fails the test, and a
+/// software model is never absent.
 class DeviceTest : public testing::Test {
  protected:
   void open(const std::string& device) {
-    const std::string absence =
-        error_of([&] { context_ = std::make_unique<Context>(ContextOptions{.device = device}); });
-    if (context_) return;
-    ASSERT_FALSE(is_on_a_model()) << absence;
-    GTEST_SKIP() << absence;
+    try {
+      context_ = std::make_unique<Context>(ContextOptions{.device = device});
+    } catch (const AbsentDevice& absence) {
+      if (is_on_a_model() || lacks_a_required_gpu()) throw;
+      GTEST_SKIP() << absence.what();
+    }
   }
 
   [[nodiscard]] const Context& context() const { return *context_; }

@@ -3,8 +3,10 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <csignal>
 #include <thread>
 
+#include "support/file.hpp"
 #include "support/parallel.hpp"
 #include "tests/fixtures.hpp"
 
@@ -47,6 +49,19 @@ TEST(Fork, AfterTheProgramHasUsedOpenMp) {
   ++threads;
   ASSERT_EQ(threads, 2);
   EXPECT_TRUE(holds_in_a_child([] { return multiplies(Context({.device = "cpu"}), 256, 512, 256); }));
+}
+
+TEST(Fork, AChildDoesNotKeepATablesLock) {
+  const TemporaryDirectory directory;
+  std::optional<DirectoryLock> lock(std::in_place, directory.path() / "table.csv");
+  EXPECT_TRUE(holds_in_a_child([&] {
+    // The grandchild stands for a worker that was forked while a row was being saved, and lives on.
+    const pid_t worker = ::fork();
+    if (worker == 0) std::_Exit(static_cast<int>(::sleep(60)));
+    lock.reset();
+    lock.emplace(directory.path() / "table.csv");
+    return ::kill(worker, SIGKILL) == 0;
+  }));
 }
 
 TEST(SetUp, UsesEveryCoreAtOnce) {

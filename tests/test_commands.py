@@ -58,6 +58,32 @@ def test_a_tuned_table_steers_the_next_run(matmux):
     assert (plan["source"], plan["kernel"]) == ("table", rows[1]["config"])
 
 
+@pytest.mark.parametrize("log", ["t.csv", "./t.csv", "folder/../t.csv"])
+def test_the_log_cannot_be_the_table(matmux, log):
+    Path("folder").mkdir()
+    assert "would be lost" in matmux.error(f"tune 1 16 16 -o t.csv --log {log}")
+
+
+@pytest.mark.parametrize("command", ["tune 1 16 16 -o other.csv --log", "bench 1 16 16 --csv"])
+@pytest.mark.parametrize("path", ["t.csv", "link.csv"])
+def test_times_never_replace_a_table(matmux, command, path):
+    Path("t.csv").write_text("format,device,compiler,dtype,n,k,m_min,m_max,config,us\n")
+    Path("link.csv").symlink_to("t.csv")
+    assert "would be lost" in matmux.error(f"{command} {path}")
+
+
+def test_tune_keeps_remarks_columns_and_the_rows_of_another_kind(matmux):
+    before = (
+        'format,device,compiler,dtype,n,k,m_min,m_max,config,us,note\n# old,"slow\n'
+        "1,CPU,,e4m3,16,16,1,1,cpu_blocked-64x64x256,1,\n1,CPU,,bf16-int4,16,16,1,1,later,1,mine\n"
+    )
+    Path("t.csv").write_text(before)
+    matmux("tune 1 16 16 --fast-accum --device cpu -o t.csv")
+    after = Path("t.csv").read_text()
+    assert after.startswith(before)
+    assert ",e4m3-fast_accum,16,16," in after.removeprefix(before)
+
+
 def test_a_killed_tune_keeps_its_rows_and_those_before(matmux):
     matmux("tune 4 64 64 -o table.csv")
     command = [

@@ -1,6 +1,8 @@
 """`matmux run` on files that NumPy and safetensors wrote, against NumPy's float64."""
 
 import resource
+import signal
+import subprocess
 from pathlib import Path
 
 import ml_dtypes
@@ -75,6 +77,40 @@ def test_a_scale_beside_the_weight_is_pointed_out(matmux):
     assert "w_scale" in matmux.call("run m.safetensors:w m.safetensors:w -o c.npy").stderr
 
 
+@pytest.mark.parametrize("scale", ["up.weight_scale", "up.weight_scale_inv", "up.scale"])
+@pytest.mark.parametrize(
+    ("operands", "flag"),
+    [("m.safetensors:up.weight m.safetensors:x", "a"), ("m.safetensors:x m.safetensors:up.weight", "b")],
+)
+def test_a_scale_is_pointed_out_for_either_operand(matmux, scale, operands, flag):
+    ones, one = np.ones((2, 2), E4M3), np.ones((), "f4")
+    save_file({"x": ones, "up.weight": ones, scale: one, "up.input_scale": one}, "m.safetensors")
+    notes = matmux.call(f"run {operands} -o c.npy").stderr
+    assert notes == f"note: the file also holds {scale}, which is applied only if passed as --scale-{flag}\n"
+
+
+def test_e8m0_scales_are_exponents_and_plain_bytes_are_refused(matmux, operands):
+    a, b = operands
+    exponents = np.arange(121, 132, dtype="u1")
+    header = b'{"s":{"dtype":"F8_E8M0","shape":[11],"data_offsets":[0,11]}}'
+    Path("s.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + exponents.tobytes())
+    matmux("run a.npy b.npy --scale-b s.safetensors -o c.npy")
+    np.testing.assert_array_equal(np.load("c.npy"), a @ b * 2.0 ** (exponents.astype(int) - 127))
+
+    save_file({"s": exponents[:1]}, "bytes.safetensors")
+    np.save("bytes.npy", exponents[:1].view(ml_dtypes.float8_e8m0fnu))
+    for flag in ("--scale-a bytes.npy", "--scale-b bytes.safetensors", "--out-scale bytes.safetensors"):
+        assert "E8M0 exponents" in matmux.error(f"run a.npy b.npy {flag} -o c.npy")
+
+
+@pytest.mark.parametrize(("value", "stored_as"), [(1e5, "f4"), (1e-5, "f4"), (0.25, "f2"), (0, "f2")])
+def test_the_default_output_holds_the_result(matmux, value, stored_as):
+    np.save("a.npy", np.full((8, 8), value, "f4"))
+    summary = matmux("run a.npy a.npy --dtype f16 -o c.npy")
+    assert ("f16 cannot hold it" in summary) == (stored_as == "f4")
+    np.testing.assert_allclose(np.load("c.npy"), np.full((8, 8), 8 * value**2, stored_as), 2e-3, strict=True)
+
+
 def test_conversion_to_fp8_rounds_as_ml_dtypes_does(matmux):
     a = np.random.default_rng(2).standard_normal((3000, 1)).astype("f4") * 50
     np.save("a.npy", a)
@@ -137,9 +173,8 @@ def test_a_whole_gated_layer(matmux):
     np.testing.assert_allclose(np.load("c.npy"), (gate / (1 + np.exp(-gate)) * up + residual) / 2, 1e-4, 1e-4)
 
 
+@pytest.mark.usefixtures("nvidia_gpu")
 def test_an_epilogue_in_text(matmux, operands):
-    if "device    CPU" in matmux("info"):
-        pytest.skip("needs a GPU")
     a, b = operands
     matmux("run a.npy b.npy --epilogue v*v+col -o c.npy")
     np.testing.assert_array_equal(np.load("c.npy"), (a @ b) ** 2 + np.arange(11))
@@ -185,6 +220,9 @@ def test_two_processes_give_the_same_bits(matmux):
         (np.ones((37, 11), "c8"), "", "'<c8'"),
         (np.ones((37, 11), [("x", "f4")]), "", "structured"),
         (np.full((37, 11), 1e300), "", "too large for f32"),
+        (np.full((37, 11), 1e-300), "", "too small for f32"),
+        (np.ones((37, 11), "f4"), "--scale-a 1e-60", "too small for f32"),
+        (np.full((37, 11), 1e-30), "--dtype f16 --scale-b 1e-20", "out of range for f32"),
         (np.full((37, 11), np.inf), "--dtype e4m3", "infinity"),
         (np.ones((37, 11), "f4"), "--scale-b b.npy", "but it is (37,11)"),
         (np.ones((37, 11), "f4"), "--scale-a 0,5", "'0,5'"),
@@ -222,3 +260,15 @@ def test_a_failed_write_keeps_the_old_output(matmux, operands):
 
     message = matmux.error("run a.npy b.npy --scale-a 2 --device cpu -o c.npy", preexec_fn=fill_the_disk)
     assert "cannot write c.npy" in message
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_during_the_write_leaves_no_draft(matmux, ending):
+    np.save("a.npy", np.ones((8192, 1), "f4"))
+    command = [matmux.binary, "run", "a.npy", "a.npy", "--transpose-b", "--device", "cpu", "-o", "c.npy"]
+    with subprocess.Popen(command, preexec_fn=lambda: signal.signal(ending, signal.SIG_DFL)) as process:
+        while process.poll() is None and not list(Path().glob(".matmux-*")):
+            pass
+        process.send_signal(ending)
+    assert process.returncode in (-ending, 0)
+    assert {path.name for path in Path().iterdir()} <= {"a.npy", "c.npy"}

@@ -1,7 +1,9 @@
 #include <fstream>
+#include <iterator>
 #include <thread>
 
 #include "tests/fixtures.hpp"
+#include "tools/problem_form.hpp"
 
 namespace matmux::test {
 namespace {
@@ -28,6 +30,7 @@ TEST(TuningTable, ReadsATableHoweverItWasSaved) {
            replaced(replaced(clean, ",", ";"), "5.25", "5,25"),
            replaced(clean, ",", "\t"),
            replaced(clean, ",", " , "),
+           replaced(clean, " ", "\xC2\xA0"),
            "Tuned on Tuesday,,\n\n" + replaced(clean, "\n", "\n,,,\n\n"),
            replaced(clean, "format,device", "FORMAT,\"Device\""),
            "note," + kHeader + "\nhello," + kLine,
@@ -68,6 +71,84 @@ TEST(TuningTable, RecordingReplacesOnlyWhatItHides) {
   other_shape.k = 1024;
   for (const TuningRow& row : {kRow, other_shape, wider, kRow}) TuningTable::record(path, row);
   EXPECT_THAT(TuningTable::load(path).rows, testing::ElementsAre(other_shape, wider, kRow));
+}
+
+/// The text of a table after `row` is recorded in it.
+std::string after_recording(const std::string& text, const TuningRow& row) {
+  const TemporaryDirectory directory;
+  const auto path = directory.path() / "table.csv";
+  std::ofstream(path) << text;
+  TuningTable::record(path, row);
+  std::ifstream file(path);
+  return {std::istreambuf_iterator(file), {}};
+}
+
+TEST(TuningTable, RecordingKeepsEveryOtherLineAsItWas) {
+  const std::string other = replaced(kLine, "512,", "1024,");
+  const std::string kept = "Tuned on \"Tuesday\n" + kHeader + ",note\n# old,\"slow\n" + other +
+                           ",\"two\nlines, \"\"quoted\"\"\"\n\n" +
+                           replaced(kLine, "e4m3", "e4m3-of-a-later-release") + ",=A1\n" + kLine + ",mine\n";
+  EXPECT_EQ(TuningTable::parse(kept, "t").rows.size(), 3);
+  EXPECT_EQ(after_recording(kept + kLine + ",\n# last", kRow), kept + "# last\n" + kLine + ",\n");
+}
+
+TEST(TuningTable, ANewRowFollowsTheTablesOwnForm) {
+  const std::string header =
+      "\xEF\xBB\xBF"
+      "US;note;Format;device;compiler;dtype;n;k;m min;m max;config\r\n";
+  EXPECT_EQ(after_recording(header, kRow),
+            header + "5.25;;1;NVIDIA H200;NVRTC 13.0;e4m3;4096;512;9;16;sm90_skinny-16x64x512-swap\r\n");
+}
+
+TEST(TuningTable, AStrayQuoteNeverHidesARow) {
+  const std::string start = kHeader + ",note\n" + kLine;
+  EXPECT_EQ(TuningTable::parse(start + ",a 5\" disk\n" + kLine, "t").rows.size(), 2);
+  for (const std::string& rest : {",\"slow\n" + kLine, ",\"slow\n" + kLine + ",fast\"\n" + kLine})
+    EXPECT_THAT(error_of([&] { TuningTable::parse(start + rest, "t"); }), HasSubstr("line 2: a quote opens"));
+}
+
+TEST(TuningTable, JoinedTablesMayDifferInTheirColumns) {
+  const std::string joined =
+      kHeader + "\n" + kLine + "\nnote;" + replaced(kHeader + "\nx," + kLine, ",", ";");
+  EXPECT_THAT(TuningTable::parse(joined, "t").rows, testing::ElementsAre(kRow, kRow));
+}
+
+TEST(TuningTable, ARowThatCouldNotBeReadBackIsNotWritten) {
+  TuningRow row = kRow;
+  row.config.clear();
+  EXPECT_THAT(error_of([&] { after_recording(kHeader, row); }), HasSubstr("config is empty"));
+}
+
+TEST(TuningTable, FormatOneLoadsWholeAndItsKindsKeepTheirMeaning) {
+  // As the first release wrote it, with the empty name that ROCm gave some chips, and a kind that came later.
+  const TuningTable table = TuningTable::parse(R"(format,device,compiler,dtype,n,k,m_min,m_max,config,us
+1,NVIDIA H200,NVRTC 13.0,e4m3,96,512,1,8,sm90_skinny-8x64x256-swap-split2-blocks2,8.56
+1,NVIDIA H200,NVRTC 13.0,e4m3-block,96,512,1,8,sm90_skinny-16x64x512-swap,9.00
+1,NVIDIA H200,NVRTC 13.0,bf16,96,512,1,2147483647,sm90_persistent-256x128x128-stages4-cluster1x2,700.10
+1,NVIDIA H200,NVRTC 13.0,i8,96,512,1,8,sm80_general-64x64x64-planes2-repack,12.00
+1,,hipRTC (libhiprtc.so.7),bf16,96,512,1,8,cdna_tiled-64x64x128,20.00
+1,"'=odd, ""name""",,f32,96,512,1,8,cpu_blocked-64x64x256,0.00
+1,NVIDIA H200,NVRTC 13.0,bf16-int3,96,512,1,8,sm90_skinny-16x64x512-swap,3.00
+)",
+                                               "t");
+  ASSERT_EQ(table.rows.size(), 7);
+  EXPECT_EQ(table.rows[5].device, "=odd, \"name\"");
+  EXPECT_EQ(TuningTable::parse(table.to_csv(), "t").rows, table.rows);
+
+  const auto rows_for = [&](const tools::ProblemForm& form) {
+    std::vector<int> found;
+    for (int i = 0; i < std::ssize(table.rows); ++i) {
+      if (table.rows[i].covers(form.problem(4, 96, 512), target("h200"))) found.push_back(i);
+    }
+    return found;
+  };
+  EXPECT_EQ(rows_for({.dtype = "e4m3"}), std::vector{0});
+  EXPECT_EQ(rows_for({.dtype = "e5m2", .scales = "token"}), std::vector{0});
+  EXPECT_EQ(rows_for({.dtype = "e4m3", .scales = "block"}), std::vector{1});
+  EXPECT_EQ(rows_for({.dtype = "f16"}), std::vector{2});
+  EXPECT_EQ(rows_for({.dtype = "bf16", .fast_accum = true}), std::vector{2});  // which means nothing for BF16
+  EXPECT_EQ(rows_for({.dtype = "i8"}), std::vector{3});
+  EXPECT_THAT(rows_for({.dtype = "e4m3", .fast_accum = true}), testing::IsEmpty());
 }
 
 TEST(TuningTable, ConcurrentWritersLoseNoRows) {

@@ -8,6 +8,7 @@
 
 #include "backend/cuda/driver.hpp"
 #include "comm/cuda/nccl_api.hpp"
+#include "support/text.hpp"
 #include "verify/mirrored_matrix.hpp"
 
 namespace {
@@ -41,7 +42,8 @@ class Rank {
     CUcontext primary = nullptr;
     cuda::check(cuda::driver().cuDevicePrimaryCtxRetain(&primary, rank), "open the GPU");
     cuda::check(cuda::driver().cuCtxPushCurrent(primary), "open the GPU");
-    nccl().check(nccl().ncclCommInitRank(&nccl_, size, id, rank), "make a communicator");
+    const NcclResult made = nccl().ncclCommInitRank(&nccl_, size, id, rank);
+    nccl().finish(made, nccl_, "make a communicator");
   }
 
   void run(const std::vector<std::int64_t>& sizes) {
@@ -70,9 +72,9 @@ class Rank {
     const Matrix ours(context_, DType::bf16, m, kN, 1);
     const Matrix theirs(context_, DType::bf16, m, kN, 2);
     const auto by_nccl = [&](const View& terms, Stream stream) {
-      nccl().check(nccl().ncclAllReduce(terms.data, theirs.view.data, m * kN, NcclType::bfloat16, NcclOp::sum,
-                                        nccl_, static_cast<CUstream>(stream)),
-                   "enqueue an all-reduce");
+      nccl().finish(nccl().ncclAllReduce(terms.data, theirs.view.data, m * kN, NcclType::bfloat16,
+                                         NcclOp::sum, nccl_, static_cast<CUstream>(stream)),
+                    nccl_, "enqueue an all-reduce");
     };
     const auto product = [&](Stream stream) { matmul(theirs.view, a.view, b, context_, {.stream = stream}); };
     const auto fused = [&](Communicator& communicator) {
@@ -137,11 +139,11 @@ class Rank {
 
 /// The other ranks would wait for ever.
 template <class Work>
-void or_exit(const char* prefix, const Work& work) try {
+void or_exit(const Work& work) try {
   work();
 } catch (const std::exception& error) {
   std::fflush(stdout);
-  std::fprintf(stderr, "%s%s\n", prefix, error.what());
+  std::fprintf(stderr, "%s\n", error.what());
   std::_Exit(1);
 }
 
@@ -150,12 +152,12 @@ void or_exit(const char* prefix, const Work& work) try {
 int main(int argc, char** argv) {
   int size = 0;
   NcclId id{};
-  or_exit("skipped: ", [&] {
+  or_exit([&] {
     cuda::check(cuda::driver().cuInit(0), "start");
     cuda::check(cuda::driver().cuDeviceGetCount(&size), "count the GPUs");
     nccl().check(nccl().ncclGetUniqueId(&id), "make an id");
   });
-  or_exit("", [&] {
+  or_exit([&] {
     std::vector<std::int64_t> sizes{1, 4, 16, 64, 256, 1024, 4096, 8192};
     if (argc > 1) sizes.clear();
     for (const char* word : std::span(argv + 1, argc - 1)) {
@@ -167,6 +169,6 @@ int main(int argc, char** argv) {
     std::vector<std::jthread> threads;
     threads.reserve(size);
     for (int rank = 0; rank < size; ++rank)
-      threads.emplace_back([&, rank] { or_exit("", [&] { Rank(rank, size, id, all).run(sizes); }); });
+      threads.emplace_back([&, rank] { or_exit([&] { Rank(rank, size, id, all).run(sizes); }); });
   });
 }

@@ -29,7 +29,7 @@ struct Toolchain {
 Toolchain toolchain_for(const Device& device) {
   if (device.platform == Platform::hip)
     return {hip::kernel_sources, hip::compiler_for(device.architecture), hip::kKnownAnswers};
-  return {cuda::kernel_sources, cuda::nvrtc(),
+  return {cuda::kernel_sources, cuda::nvrtc(device.architecture),
           sm100::runs_on(device) ? cuda::kBlackwellKnownAnswers : std::span<const KnownAnswer>{}};
 }
 

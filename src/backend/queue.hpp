@@ -10,7 +10,7 @@
 
 namespace matmux {
 
-/// A CUfunction or a hipFunction_t.
+/// A cuda::LoadedKernel* or a hipFunction_t.
 using Kernel = void*;
 using LoadKernel = std::function<Kernel(const jit::Source&)>;
 

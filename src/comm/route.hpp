@@ -58,7 +58,8 @@ Engine nccl_engine(Backend& backend, ncclComm* nccl);
 
 inline std::string describe(const Fault& fault, std::chrono::milliseconds timeout) {
   if (fault.cause == Cause::none) return "";
-  if (fault.cause == Cause::nccl) return "NCCL refused a call; NCCL_DEBUG=WARN makes it say why";
+  if (fault.cause == Cause::nccl)
+    return "NCCL refused a call, or lost a connection; NCCL_DEBUG=WARN makes it say why";
   const auto name = [](u8 rank, const char* unknown) {
     return rank == Fault::kUnknown ? unknown : fmt::format("rank {}", rank);
   };

@@ -6,11 +6,13 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <csignal>
 #include <filesystem>
 
 #include "support/embedded.hpp"
 #include "support/fail.hpp"
 #include "support/file.hpp"
+#include "support/temporary.hpp"
 #include "support/text.hpp"
 
 extern char** environ;  // NOLINT(readability-redundant-declaration): only glibc declares it
@@ -20,39 +22,30 @@ namespace {
 
 namespace fs = std::filesystem;
 
-class PrivateDirectory {
- public:
-  PrivateDirectory() {
-    std::error_code error;
-    std::string name = fs::temp_directory_path(error) / "matmux-XXXXXX";
-    if (error || ::mkdtemp(name.data()) == nullptr) {
-      fail(ErrorKind::file, "cannot make a temporary directory to compile in: {}",
-           (error ? error : std::error_code(errno, std::generic_category())).message());
-    }
-    path_ = name;
+fs::path make_private_directory() {
+  std::error_code error;
+  std::string name = fs::temp_directory_path(error) / "matmux-XXXXXX";
+  if (error || ::mkdtemp(name.data()) == nullptr) {
+    fail(ErrorKind::file, "cannot make a temporary directory to compile in: {}",
+         (error ? error : std::error_code(errno, std::generic_category())).message());
   }
-  PrivateDirectory(const PrivateDirectory&) = delete;
-  PrivateDirectory& operator=(const PrivateDirectory&) = delete;
-  ~PrivateDirectory() {
-    std::error_code ignored;
-    fs::remove_all(path_, ignored);
-  }
+  return name;
+}
 
-  [[nodiscard]] const fs::path& path() const { return path_; }
+class PrivateDirectory : public TemporaryPath {
+ public:
+  PrivateDirectory() : TemporaryPath(make_private_directory) {}
 
   void write(const fs::path& name, std::string_view text) const {
     std::error_code ignored;  // a directory that could not be made fails the write, which says why
-    fs::create_directories((path_ / name).parent_path(), ignored);
-    write_atomically(path_ / name, {text}, Keep::as_cache);
+    fs::create_directories((path() / name).parent_path(), ignored);
+    write_atomically(path() / name, {text}, Keep::as_cache);
   }
 
   [[nodiscard]] std::string read(const fs::path& name) const {
-    const InputFile file(path_ / name);
+    const InputFile file(path() / name);
     return file.read(0, file.size(), "the compiler's output");
   }
-
- private:
-  fs::path path_;
 };
 
 void run_to_end(std::vector<std::string>& command, const fs::path& log) {
@@ -62,8 +55,16 @@ void run_to_end(std::vector<std::string>& command, const fs::path& log) {
   posix_spawn_file_actions_t actions;
   ::posix_spawn_file_actions_init(&actions);
   ::posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, log.c_str(), O_WRONLY | O_CREAT, 0600);
+  // This thread may have signals blocked, but Ctrl-C must reach the compiler.
+  posix_spawnattr_t attributes;
+  sigset_t none;
+  sigemptyset(&none);
+  ::posix_spawnattr_init(&attributes);
+  ::posix_spawnattr_setsigmask(&attributes, &none);
+  ::posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK);
   pid_t child = 0;
-  const int error = ::posix_spawn(&child, words[0], &actions, nullptr, words.data(), environ);
+  const int error = ::posix_spawn(&child, words[0], &actions, &attributes, words.data(), environ);
+  ::posix_spawnattr_destroy(&attributes);
   ::posix_spawn_file_actions_destroy(&actions);
   if (error != 0)
     fail(ErrorKind::device, "cannot run {}: {}", command[0], std::generic_category().message(error));

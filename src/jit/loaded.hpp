@@ -8,16 +8,16 @@
 
 namespace matmux::jit {
 
-/// One device's kernels, by their source. Threads that want one kernel share one compilation, and others are
-/// not held up by it.
+/// One device's kernels, by the text of their source. Threads that want one kernel share one compilation, and
+/// others are not held up by it.
 template <class Handle>
 class LoadedKernels {
  public:
   template <class Load>
-  Handle get(const Source& source, const Load& load) {
+  Handle get(const std::string& text, const Load& load) {
     Slot& slot = [&]() -> Slot& {
       const std::lock_guard lock(mutex_);
-      return slots_[source.text];
+      return slots_[text];
     }();
     const std::lock_guard lock(slot.mutex);
     if (slot.handle == nullptr) slot.handle = load();

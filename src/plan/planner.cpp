@@ -4,6 +4,7 @@
 #include "plan/passes.hpp"
 #include "plan/validate.hpp"
 #include "support/fail.hpp"
+#include "support/fork.hpp"
 
 namespace matmux {
 namespace {
@@ -128,6 +129,7 @@ std::string_view name_of(PlanSource source) {
 
 Plan plan(const Problem& problem, const Device& device, const TuningTable& table,
           std::span<const Config> fused) {
+  const DelayForks delay;  // the catalogues are statics, which the first plan initialises
   validate(problem, "plan");
   if (device.units < 1)
     fail(ErrorKind::argument, "plan: a device needs units, but '{}' has {}", device.name, device.units);

@@ -1,6 +1,9 @@
 #include "support/csv.hpp"
 
-#include <algorithm>
+#include <csv.h>
+
+#include <memory>
+#include <new>
 
 #include "support/text.hpp"
 
@@ -10,53 +13,60 @@ namespace {
 /// A spreadsheet runs a field that starts with one of these, unless an apostrophe comes first.
 bool needs_apostrophe(std::string_view text) { return text.find_first_of("=+-@'") == 0; }
 
+struct Parsed {
+  std::vector<std::string> fields;
+  bool has_ended = false;
+};
+
+void on_field(void* bytes, std::size_t size, void* parsed) {
+  // Text that was pasted from a web page has no-break spaces, with which a device's name would match none.
+  constexpr std::string_view no_break_space = "\xC2\xA0";
+  std::string field;
+  for (const char letter : std::string_view(static_cast<const char*>(bytes), size)) {
+    field += letter;
+    if (field.ends_with(no_break_space))
+      field.replace(field.size() - no_break_space.size(), no_break_space.size(), 1, ' ');
+  }
+  std::string_view text = trim(field);
+  if (text.starts_with('\'') && needs_apostrophe(text.substr(1))) text.remove_prefix(1);
+  static_cast<Parsed*>(parsed)->fields.emplace_back(text);
+}
+
+void on_end(int /*line_end*/, void* parsed) { static_cast<Parsed*>(parsed)->has_ended = true; }
+
 }  // namespace
 
-Reader::Reader(std::string_view text, char separator) : rest_(text), separator_(separator) {
-  constexpr std::string_view byte_order_mark = "\xEF\xBB\xBF";
-  if (rest_.starts_with(byte_order_mark)) rest_.remove_prefix(byte_order_mark.size());
+std::string_view first_line(std::string_view text) {
+  const std::size_t end = text.find_first_of("\r\n");
+  if (end == std::string_view::npos) return text;
+  return text.substr(0, end + (text.substr(end).starts_with("\r\n") ? 2 : 1));
 }
 
-std::string Reader::field() {
-  std::string text;
-  for (bool quoted = false; !rest_.empty(); rest_.remove_prefix(1)) {
-    const char next = rest_.front();
-    if (!quoted && (next == separator_ || next == '\r' || next == '\n')) break;
-    if (quoted && rest_.starts_with("\"\"")) {
-      text += '"';
-      rest_.remove_prefix(1);
-    } else if (next == '"' && (quoted || trim(text).empty())) {
-      quoted = !quoted;
-    } else {
-      text += next;
-      line_ += next == '\n' ? 1 : 0;
-    }
-  }
-  const std::string_view bare = trim(text);
-  return std::string(bare.starts_with('\'') && needs_apostrophe(bare.substr(1)) ? bare.substr(1) : bare);
-}
+Record first_record(std::string_view text, char separator) {
+  csv_parser parser{};
+  csv_init(&parser, CSV_REPALL_NL);  // an empty line is a record too
+  const std::unique_ptr<csv_parser, decltype(&csv_free)> owner(&parser, csv_free);
+  csv_set_delim(&parser, separator);
 
-bool Reader::next(Record& record) {
-  while (!rest_.empty()) {
-    record = {line_, {field()}};
-    while (rest_.starts_with(separator_)) {
-      rest_.remove_prefix(1);
-      record.fields.push_back(field());
-    }
-    rest_.remove_prefix(rest_.starts_with("\r\n") ? 2 : std::min<std::size_t>(rest_.size(), 1));
-    ++line_;
-    if (std::any_of(record.fields.begin(), record.fields.end(), [](const auto& f) { return !f.empty(); }))
-      return true;
-  }
-  return false;
+  Parsed parsed;
+  const auto feed = [&](std::string_view bytes) {
+    if (csv_parse(&parser, bytes.data(), bytes.size(), on_field, on_end, &parsed) != bytes.size())
+      throw std::bad_alloc();  // outside its strict mode, libcsv has no other error
+    return bytes.size();
+  };
+  std::size_t length = 0;
+  while (!parsed.has_ended && length < text.size()) length += feed(first_line(text.substr(length)));
+  if (!parsed.has_ended) feed("\n");
+  return {std::move(parsed.fields), text.substr(0, length), !parsed.has_ended};
 }
 
 std::string quote(std::string_view text) {
-  if (!needs_apostrophe(text) && text.find_first_of(",;\t\"\r\n") == std::string_view::npos)
+  if (!needs_apostrophe(text) && text.find_first_of(",;|\t\"\r\n") == std::string_view::npos)
     return std::string(text);
-  std::string quoted = needs_apostrophe(text) ? "\"'" : "\"";
-  for (const char letter : text) quoted.append(letter == '"' ? 2 : 1, letter);
-  return quoted + '"';
+  const std::string field = std::string(needs_apostrophe(text) ? "'" : "").append(text);
+  std::string quoted(csv_write(nullptr, 0, field.data(), field.size()), '\0');
+  csv_write(quoted.data(), quoted.size(), field.data(), field.size());
+  return quoted;
 }
 
 }  // namespace matmux::csv

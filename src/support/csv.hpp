@@ -1,3 +1,4 @@
+// CSV by libcsv, one record at a time, so that a caller can treat some lines as remarks.
 #pragma once
 
 #include <cstddef>
@@ -7,26 +8,16 @@
 
 namespace matmux::csv {
 
+/// The first line of `text`, with its line end, which may be LF, CRLF or CR.
+std::string_view first_line(std::string_view text);
+
 struct Record {
-  std::size_t line = 0;
   std::vector<std::string> fields;  ///< without the blanks around them
+  std::string_view text;            ///< the lines that it takes: several, if a quoted field has line ends
+  bool has_open_quote = false;      ///< the text ended inside a quoted field
 };
 
-/// Reads records one at a time: RFC 4180, with any of the usual line ends.
-class Reader {
- public:
-  Reader(std::string_view text, char separator);
-
-  /// Skips records with nothing in them. False at the end.
-  bool next(Record& record);
-
- private:
-  std::string field();
-
-  std::string_view rest_;
-  char separator_;
-  std::size_t line_ = 1;
-};
+Record first_record(std::string_view text, char separator);
 
 /// Text as one field, that neither a CSV reader nor a spreadsheet takes for more than text.
 std::string quote(std::string_view text);

@@ -6,10 +6,12 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <optional>
 #include <random>
 #include <system_error>
 
 #include "support/fail.hpp"
+#include "support/temporary.hpp"
 
 namespace matmux {
 namespace {
@@ -85,21 +87,20 @@ void write_atomically(const fs::path& path, std::initializer_list<std::string_vi
   }
   if (replaces && ::access(target.c_str(), W_OK) != 0) fail_with_errno("write", path);
 
-  std::random_device entropy;
-  const fs::path draft = target.parent_path() / fmt::format(".matmux-{:08x}{:08x}.tmp", entropy(), entropy());
-  const Descriptor file(
-      ::open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, is_document ? 0666 : 0600));
-  if (file.get() < 0) fail_with_errno("write", path);
+  std::optional<Descriptor> file;
+  const TemporaryPath draft([&] {
+    std::random_device entropy;
+    fs::path name = target.parent_path() / fmt::format(".matmux-{:08x}{:08x}.tmp", entropy(), entropy());
+    file.emplace(::open(name.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, is_document ? 0666 : 0600));
+    if (file->get() < 0) fail_with_errno("write", path);
+    return name;
+  });
 
-  bool sound = !replaces || ::fchmod(file.get(), old.st_mode & 0777) == 0;
-  for (const std::string_view part : parts) sound = sound && write_all(file.get(), part);
-  sound = sound && (!is_document || ::fsync(file.get()) == 0) && ::rename(draft.c_str(), target.c_str()) == 0;
-  if (!sound) {
-    const int cause = errno;
-    ::unlink(draft.c_str());
-    errno = cause;
-    fail_with_errno("write", path);
-  }
+  bool sound = !replaces || ::fchmod(file->get(), old.st_mode & 0777) == 0;
+  for (const std::string_view part : parts) sound = sound && write_all(file->get(), part);
+  sound = sound && (!is_document || ::fsync(file->get()) == 0) &&
+          ::rename(draft.path().c_str(), target.c_str()) == 0;
+  if (!sound) fail_with_errno("write", path);
 }
 
 DirectoryLock::DirectoryLock(const fs::path& path)
@@ -108,5 +109,8 @@ DirectoryLock::DirectoryLock(const fs::path& path)
   // Some network file systems have no locks. Writing unlocked there beats not writing.
   ::flock(directory_.get(), LOCK_EX);
 }
+
+// Closing would not be enough: a child that was forked meanwhile has the descriptor too, and so the lock.
+DirectoryLock::~DirectoryLock() { ::flock(directory_.get(), LOCK_UN); }
 
 }  // namespace matmux

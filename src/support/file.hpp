@@ -57,6 +57,9 @@ void write_atomically(const std::filesystem::path& path, std::initializer_list<s
 class DirectoryLock {
  public:
   explicit DirectoryLock(const std::filesystem::path& path);
+  DirectoryLock(const DirectoryLock&) = delete;
+  DirectoryLock& operator=(const DirectoryLock&) = delete;
+  ~DirectoryLock();
 
  private:
   Descriptor directory_;

@@ -2,9 +2,11 @@
 
 #include <dlfcn.h>
 
+#include <filesystem>
 #include <string>
 #include <vector>
 
+#include "support/absent_device.hpp"
 #include "support/fail.hpp"
 
 namespace matmux {
@@ -31,10 +33,26 @@ class SharedLibrary {
     return reinterpret_cast<Function*>(address);
   }
 
+  /// The file that defines `symbol`, as the loader found it.
+  [[nodiscard]] std::filesystem::path file_of(const char* symbol) const {
+    Dl_info info{};
+    ::dladdr(find<void>(symbol), &info);
+    return info.dli_fname;
+  }
+
  private:
   std::string title_;
   void* handle_ = nullptr;
 };
+
+/// Opens the library without which there can be no GPU of some vendor.
+inline SharedLibrary open_driver(std::string_view title, const std::vector<std::string>& files) {
+  try {
+    return {title, files};
+  } catch (const Error& error) {
+    throw AbsentDevice(error.what());
+  }
+}
 
 }  // namespace matmux
 

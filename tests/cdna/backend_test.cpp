@@ -93,7 +93,12 @@ TEST(Hip, AContextSaysWhyItDeclinesAGpu) {
   EXPECT_THAT(reason("hip:2"),
               HasSubstr("must be gfx942 (MI300) or gfx950 (MI350), but Model of MI100 is gfx90x"));
   EXPECT_THAT(reason("hip:3"), AllOf(HasSubstr("failed a small e4m3 product"), HasSubstr("c[0,0] is nan")));
-  EXPECT_THAT(reason("hip:4"), HasSubstr("there is no hip:4"));
+  EXPECT_THAT(reason("hip:6"), HasSubstr("there is no hip:6"));
+}
+
+TEST(HipDevice, AChipWithNoNameOfItsOwnIsNamedByWhatItIs) {
+  EXPECT_EQ(Context({.device = "hip:4"}).device().name, "AMD gfx942 with 228 CUs and 5325 GB/s");
+  EXPECT_EQ(Context({.device = "hip:5"}).device().name, "AMD gfx950 with 256 CUs and 5325 GB/s");
 }
 
 /// The catalogue's plain kernels are in check_catalogue.py. These are the ones that need the most registers.

@@ -24,5 +24,5 @@ if(MATMUX_BUILD_PYTHON)
 endif()
 
 # It checks its results, and on one GPU it is the test of a set-up over the real NCCL.
-add_test(NAME comm_benchmark COMMAND bench_all_reduce 1 64)
-set_tests_properties(comm_benchmark PROPERTIES LABELS comm ENVIRONMENT "${own_cache}" SKIP_REGULAR_EXPRESSION "skipped")
+add_nvidia_test(comm_benchmark bench_all_reduce 1 64)
+set_tests_properties(comm_benchmark PROPERTIES LABELS comm)

@@ -197,3 +197,10 @@ def test_a_refusal_states_its_own_rule_alone(rules_broken):
     for part, rules in zip(refusals.values(), rules_broken(list(refusals), "sm_90a"), strict=True):
         assert [part in rule for rule in rules] == [True], (part, rules)
     assert rules_broken([statement(LEGAL[0])], "sm_89") == [["the target must be sm_90 or later"]]
+
+
+def test_fp8_is_refused_by_name_where_ptxas_would_refuse_it(assembled, rules_broken):
+    store = [statement(("st", "e4m3", 1, 4, None, "e4m3"))]
+    assert "but not sm_120f" in rules_broken(store, "sm_120f")[0][0]
+    for target in ("sm_110f", "sm_120a"):
+        assert len(instructions(assembled(store, target))) == 1

@@ -168,9 +168,9 @@ def main(store, backend, device, path, rank, size):
         ("nccl", "", "nccl", 1),
     ],
 )
-def test_ranks(tmp_path, backend, device, path, size):
-    if device != "cpu" and torch.cuda.device_count() == 0:  # is_available() would spoil CUDA for forks
-        pytest.skip("needs a GPU")
+def test_ranks(request, tmp_path, backend, device, path, size):
+    if device != "cpu":
+        request.getfixturevalue("nvidia_gpu")  # asking PyTorch would spoil CUDA for forks
     # Forks, so that PyTorch is imported once.
     fork = multiprocessing.get_context("fork")
     ranks = [

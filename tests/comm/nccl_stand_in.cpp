@@ -1,21 +1,31 @@
 // NCCL for any number of threads on one GPU, which the real one refuses. Its collectives block the host, pass
 // through host memory, and add only FP32. Nothing is ever freed, so an abort may come at any time.
+#include "tests/comm/nccl_stand_in.hpp"
+
 #include <atomic>
 #include <list>
 #include <map>
+#include <utility>
 
 #include "backend/cuda/driver.hpp"
-#include "comm/cuda/nccl_api.hpp"
 #include "tests/comm/exchange.hpp"
 
 struct ncclComm {
   matmux::test::Exchange& exchange;
   int rank;
+  int polls_in_progress = 0;
 };
+
+std::atomic<NcclResult> matmux::test::nccl_async_error = NcclResult::success;
 
 namespace {
 
-constexpr NcclResult kFailure{2};  // NOLINT(clang-analyzer-optin.core.EnumCastOutOfRange)
+constexpr NcclResult kFailure = NcclResult::system_error;
+
+/// As on a non-blocking communicator, the caller must poll for the outcome before it makes another call.
+NcclResult in_progress(ncclComm* comm) {
+  return std::exchange(comm->polls_in_progress, 2) > 0 ? kFailure : NcclResult::in_progress;
+}
 
 void copy(void* to, const void* from, std::size_t bytes, CUstream stream) {
   const auto& cu = matmux::cuda::driver();
@@ -47,12 +57,19 @@ NcclResult ncclCommInitRank(ncclComm** comm, int size, NcclId id, int rank) {
   static std::list<ncclComm> comms;
   const std::lock_guard lock(mutex);
   comms.push_back({exchanges.try_emplace(id.bytes.data(), size).first->second, rank});
-  return tell(comm, &comms.back());
+  *comm = &comms.back();
+  return in_progress(*comm);
 }
 
 NcclResult ncclCommAbort(ncclComm* comm) {
   comm->exchange.abort(comm->rank);
   return NcclResult::success;
+}
+
+NcclResult ncclCommGetAsyncError(ncclComm* comm, NcclResult* state) {
+  if (comm->polls_in_progress > 0) --comm->polls_in_progress;
+  return tell(state,
+              comm->polls_in_progress > 0 ? NcclResult::in_progress : matmux::test::nccl_async_error.load());
 }
 
 NcclResult ncclCommDestroy(ncclComm* comm) { return ncclCommAbort(comm); }
@@ -68,7 +85,7 @@ NcclResult ncclAllGather(const void* own, void* all, std::size_t count, NcclType
   copy(sent.data(), own, count, stream);
   comm->exchange.all_gather(comm->rank, sent, received);
   copy(all, received.data(), received.size(), stream);
-  return NcclResult::success;
+  return in_progress(comm);
 } catch (const std::exception&) {
   return kFailure;
 }
@@ -80,7 +97,7 @@ NcclResult ncclAllReduce(const void* terms, void* sums, std::size_t count, NcclT
   copy(values.data(), terms, 4 * count, stream);
   comm->exchange.all_reduce(comm->rank, values);
   copy(sums, values.data(), 4 * count, stream);
-  return NcclResult::success;
+  return in_progress(comm);
 } catch (const std::exception&) {
   return kFailure;
 }

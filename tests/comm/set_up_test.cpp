@@ -150,7 +150,7 @@ TEST_F(Fallback, NoMulticastOnOneRankSendsAllToPeerLoads) {
 TEST_F(Fallback, ASwitchThatAddsWronglyIsPassedOver) {
   std::string& source = comm::switch_model()->source;
   source.replace(source.find("+= to_float"), 2, "-=");
-  EXPECT_THAT(outcome(2), ElementsAre("peer", HasSubstr("a trial sum gave")));
+  EXPECT_THAT(outcome(4), ElementsAre("peer", HasSubstr("a trial sum gave")));
 }
 
 TEST_F(Fallback, TooManyRanksTakeNccl) {

@@ -50,6 +50,18 @@ class Metal : public DeviceTest {
   void TearDown() override { controls().machine = {}; }
 };
 
+TEST_F(Metal, RowsThatAreFarApartAreGathered) {
+  for (const std::int64_t padding : {65535 - 64, 65536 - 64}) {
+    const verify::Placement far{.packed = true, .padding = padding};
+    const verify::Placement far_columns{.transposed = true, .packed = true, .padding = padding};
+    for (const Case& spec :
+         {Case{.m = 3, .n = 5, .k = 64, .a_type = DType::f16, .values = kExact, .a = far},
+          Case{.m = 3, .n = 5, .k = 64, .a_type = DType::f16, .values = kExact, .b = far_columns},
+          Case{.m = 3, .n = 64, .k = 5, .a_type = DType::f16, .values = kExact, .b = far}})
+      EXPECT_EQ(Trial(context(), spec).run(), kRight);
+  }
+}
+
 class MetalDevice : public testing::Test {
  protected:
   void TearDown() override {

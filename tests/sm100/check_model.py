@@ -40,8 +40,8 @@ def on_the_model(program, *arguments, sms=148, **variables):
 
 
 @pytest.fixture(scope="module")
-def hopper():
-    if ", sm_90," not in subprocess.check_output([BUILD / "matmux", "info"], text=True):
+def hopper(nvidia_gpu):
+    if ", sm_90," not in nvidia_gpu:
         pytest.skip("the model runs on a Hopper GPU")
 
 

@@ -2,18 +2,18 @@
 #include "backend/cuda/backend.hpp"
 #include "backend/cuda/nvrtc.hpp"
 #include "comm/route.hpp"
-#include "support/fail.hpp"
+#include "support/absent_device.hpp"
 
 namespace matmux::cuda {
 namespace {
 
-[[noreturn]] void refuse() { fail(ErrorKind::device, "the library was built with MATMUX_WITH_CUDA off"); }
+[[noreturn]] void refuse() { throw AbsentDevice("the library was built with MATMUX_WITH_CUDA off"); }
 
 }  // namespace
 
 std::shared_ptr<Backend> open(std::optional<int> /*ordinal*/, const jit::Cache& /*cache*/) { refuse(); }
 
-const jit::Compiler& nvrtc(int /*driver_version*/) { refuse(); }
+const jit::Compiler& nvrtc(int /*architecture*/) { refuse(); }
 
 }  // namespace matmux::cuda
 

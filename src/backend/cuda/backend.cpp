@@ -16,7 +16,10 @@ namespace {
 constexpr int kOldestArchitecture = 80;
 
 CUdevice choose_gpu(std::optional<int> ordinal) {
-  check(driver().cuInit(0), "start");
+  const CUresult started = driver().cuInit(0);
+  if (started == CUDA_ERROR_NO_DEVICE || started == CUDA_ERROR_STUB_LIBRARY)
+    throw AbsentDevice("the NVIDIA driver sees none");
+  check(started, "start");
   CUdevice gpu = 0;
   CUcontext current = nullptr;
   driver().cuCtxGetCurrent(&current);
@@ -24,7 +27,7 @@ CUdevice choose_gpu(std::optional<int> ordinal) {
   int count = 0;
   check(driver().cuDeviceGetCount(&count), "count the GPUs");
   if (ordinal.value_or(0) >= count) {
-    fail(ErrorKind::device, "there is no cuda:{}: the driver sees {} GPU(s)", ordinal.value_or(0), count);
+    throw AbsentDevice(fmt::format("there is no cuda:{}, as the driver sees {}", ordinal.value_or(0), count));
   }
   check(driver().cuDeviceGet(&gpu, ordinal.value_or(0)), "find the GPU");
   return gpu;
@@ -43,23 +46,17 @@ Device probe(CUdevice gpu) {
                 .memory_gb_per_s = std::round(transfers_per_ns *
                                               attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8)};
   if (device.architecture < kOldestArchitecture) {
-    fail(ErrorKind::device, "the GPU must be sm_80 or later, but {} is sm_{}", device.name,
-         device.architecture);
+    throw AbsentDevice(
+        fmt::format("it must be sm_80 or later, but {} is sm_{}", device.name, device.architecture));
   }
   return device;
-}
-
-int driver_version() {
-  int version = 0;
-  check(driver().cuDriverGetVersion(&version), "report its version");
-  return version;
 }
 
 class CudaBackend final : public Backend {
  public:
   CudaBackend(CUdevice handle, jit::Cache cache)
       : device_(probe(handle)),
-        compiler_(nvrtc(driver_version())),
+        compiler_(nvrtc(device_.architecture)),
         cache_(std::move(cache)),
         gpu_(Gpu::get(handle)) {
     if (sm100::runs_on(device_)) ask(kBlackwellKnownAnswers);
@@ -102,8 +99,9 @@ class CudaBackend final : public Backend {
     CUdeviceptr memory = 0;
     check(driver().cuMemAlloc(&memory, std::max<std::size_t>(bytes, 1)),
           fmt::format("allocate {} bytes", bytes));
-    return {reinterpret_cast<void*>(memory), [context = gpu_.context(), memory](void*) {
-              const CurrentContext freeing(context);
+    return {reinterpret_cast<void*>(memory), [&gpu = gpu_, id = gpu_.context_id(), memory](void*) {
+              if (gpu.was_reset_since(id)) return;  // the address may now be another allocation's
+              const CurrentGpu freeing(gpu);
               driver().cuMemFree(memory);
             }};
   }
@@ -121,7 +119,7 @@ class CudaBackend final : public Backend {
   }
 
   Replay record(std::function<void(Stream)> enqueue) override {
-    return [graph = std::make_shared<TimedGraph>(gpu_.context(), enqueue)] { return graph->replay(); };
+    return [graph = std::make_shared<TimedGraph>(gpu_, enqueue)] { return graph->replay(); };
   }
 
  private:
@@ -142,18 +140,18 @@ class CudaBackend final : public Backend {
         questions);
   }
 
-  CUfunction resolve(const detail::FusedKernels& fused, const void* symbol) {
-    const RelaxedCapture relaxed;
-    auto* function = static_cast<CUfunction>(fused.resolve(symbol));
-    if (function == nullptr) {
-      fail(ErrorKind::device, "matmul: the file with the lambdas was not compiled for {} (sm_{})",
-           device_.name, device_.architecture);
-    }
-    gpu_.grant_shared_memory(function);
-    return function;
+  Kernel resolve(const detail::FusedKernels& fused, const void* symbol) {
+    return gpu_.kernel(symbol, [find = fused.resolve, symbol, device = device_] {
+      auto* function = static_cast<CUfunction>(find(symbol));
+      if (function == nullptr) {
+        fail(ErrorKind::device, "matmul: the file with the lambdas was not compiled for {} (sm_{})",
+             device.name, device.architecture);
+      }
+      return function;
+    });
   }
 
-  CUfunction fused_product(const detail::FusedKernels& fused, const Plan& plan) {
+  Kernel fused_product(const detail::FusedKernels& fused, const Plan& plan) {
     const auto found =
         std::find_if(fused.products.begin(), fused.products.end(), [&](const detail::FusedKernel& kernel) {
           return kernel.config.family == plan.config.family && kernel.config.tiling == plan.config.tiling &&
@@ -162,7 +160,7 @@ class CudaBackend final : public Backend {
     return resolve(fused, found->symbol);
   }
 
-  CUfunction fused_reducer(const detail::FusedKernels& fused, const Problem& problem) {
+  Kernel fused_reducer(const detail::FusedKernels& fused, const Problem& problem) {
     return resolve(fused, problem.mainloop().sums_integers() ? fused.integer_reducer : fused.float_reducer);
   }
 

@@ -4,12 +4,15 @@
 
 #include <string_view>
 
+#include "backend/capture_mode.hpp"
 #include "support/shared_library.hpp"
 
 namespace matmux::cuda {
 
+/// Every function here must be in R535, the oldest driver that is supported. The mock in tests/driver has no
+/// others.
 struct Driver {
-  SharedLibrary library{"the NVIDIA driver", {"libcuda.so.1"}};
+  SharedLibrary library = open_driver("the NVIDIA driver", {"libcuda.so.1"});
   MATMUX_IMPORT(cuInit);
   MATMUX_IMPORT(cuDriverGetVersion);
   MATMUX_IMPORT(cuGetErrorString);
@@ -19,7 +22,9 @@ struct Driver {
   MATMUX_IMPORT(cuDeviceGetUuid);
   MATMUX_IMPORT(cuDeviceGetAttribute);
   MATMUX_IMPORT(cuDevicePrimaryCtxRetain);
+  MATMUX_IMPORT(cuDevicePrimaryCtxRelease);
   MATMUX_IMPORT(cuCtxGetCurrent);
+  MATMUX_IMPORT(cuCtxGetId);
   MATMUX_IMPORT(cuCtxGetDevice);
   MATMUX_IMPORT(cuCtxPushCurrent);
   MATMUX_IMPORT(cuCtxPopCurrent);
@@ -43,6 +48,8 @@ struct Driver {
   MATMUX_IMPORT(cuStreamCreate);
   MATMUX_IMPORT(cuStreamDestroy);
   MATMUX_IMPORT(cuStreamSynchronize);
+  MATMUX_IMPORT(cuStreamQuery);
+  MATMUX_IMPORT(cuStreamWaitEvent);
   MATMUX_IMPORT(cuStreamIsCapturing);
   MATMUX_IMPORT(cuStreamBeginCapture);
   MATMUX_IMPORT(cuStreamEndCapture);
@@ -54,7 +61,15 @@ struct Driver {
   MATMUX_IMPORT(cuEventCreate);
   MATMUX_IMPORT(cuEventDestroy);
   MATMUX_IMPORT(cuEventRecordWithFlags);
-  MATMUX_IMPORT(cuEventElapsedTime);
+  MATMUX_IMPORT(cuEventQuery);
+  MATMUX_IMPORT(cuUserObjectCreate);
+  MATMUX_IMPORT(cuGraphRetainUserObject);
+  // CUDA 13's header maps these two names to versions that came after R535.
+  using ElapsedTime = CUresult(float*, CUevent, CUevent);
+  using CaptureInfo = CUresult(CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*, const CUgraphNode**,
+                               std::size_t*);
+  ElapsedTime* elapsed_time = library.find<ElapsedTime>("cuEventElapsedTime");
+  CaptureInfo* capture_info = library.find<CaptureInfo>("cuStreamGetCaptureInfo_v2");
 };
 
 /// Throws if there is none.
@@ -74,6 +89,29 @@ inline const Driver& driver() {
 inline void check(CUresult result, std::string_view action) {
   if (result != CUDA_SUCCESS) fail_to(action, result, driver().cuGetErrorString);
 }
+
+/// The newest CUDA that the driver knows, such as 12020 for R535's 12.2.
+inline int driver_version() {
+  int version = 0;
+  check(driver().cuDriverGetVersion(&version), "report its version");
+  return version;
+}
+
+inline int attribute_of(CUdevice gpu, CUdevice_attribute which) {
+  int value = 0;
+  check(driver().cuDeviceGetAttribute(&value, which, gpu), "query the GPU");
+  return value;
+}
+
+/// From cuCtxGetId. cudaDeviceReset() destroys a GPU's primary context with all that it holds. The next one
+/// has the same handle, and only this tells the two apart.
+using ContextId = unsigned long long;
+
+/// Lets this thread load a kernel or make a pool without spoiling a graph capture that is under way.
+struct RelaxedCapture : ScopedCaptureMode<CUresult, CUstreamCaptureMode> {
+  RelaxedCapture()
+      : ScopedCaptureMode(driver().cuThreadExchangeStreamCaptureMode, CU_STREAM_CAPTURE_MODE_RELAXED) {}
+};
 
 /// Makes a context current for a scope, and then leaves the thread as it was.
 class CurrentContext {

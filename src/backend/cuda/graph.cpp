@@ -3,7 +3,7 @@
 namespace matmux::cuda {
 
 // Delegating makes the destructor run even if this body throws.
-TimedGraph::TimedGraph(CUcontext context, const std::function<void(Stream)>& enqueue) : TimedGraph(context) {
+TimedGraph::TimedGraph(const Gpu& gpu, const std::function<void(Stream)>& enqueue) : TimedGraph(gpu) {
   const CurrentContext current(context_);
   const Driver& cu = driver();
   check(cu.cuStreamCreate(&stream_, CU_STREAM_NON_BLOCKING), "create a stream");
@@ -24,6 +24,7 @@ TimedGraph::TimedGraph(CUcontext context, const std::function<void(Stream)>& enq
 }
 
 TimedGraph::~TimedGraph() {  // NOLINT(bugprone-exception-escape)
+  if (gpu_.was_reset_since(context_id_)) return;
   const CurrentContext current(context_);
   const Driver& cu = driver();
   if (executable_ != nullptr) cu.cuGraphExecDestroy(executable_);
@@ -34,11 +35,13 @@ TimedGraph::~TimedGraph() {  // NOLINT(bugprone-exception-escape)
 }
 
 double TimedGraph::replay() const {
+  if (gpu_.was_reset_since(context_id_))
+    fail(ErrorKind::device, "the work cannot be replayed: the GPU was reset after it was recorded");
   const CurrentContext current(context_);
   check(driver().cuGraphLaunch(executable_, nullptr), "launch a graph");
   check(driver().cuStreamSynchronize(nullptr), "run a graph");
   float milliseconds = 0;
-  check(driver().cuEventElapsedTime(&milliseconds, start_, stop_), "time a graph");
+  check(driver().elapsed_time(&milliseconds, start_, stop_), "time a graph");
   return milliseconds * 1e-3;
 }
 

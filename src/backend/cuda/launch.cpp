@@ -31,7 +31,8 @@ void CudaQueue::enqueue(Kernel kernel, const Grid& grid, const void* params, con
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     attributes[count++].value.programmaticStreamSerializationAllowed = 1;
   }
-  if (grid.joins_a_product) {  // which takes the same division between L1 and shared memory
+  // Blocks share an SM with the product's only if they divide it between L1 and shared memory as those do.
+  if (grid.joins_a_product && gpu_.takes_carveout_at_launch()) {
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
     attributes[count++].value.sharedMemCarveout = CU_SHAREDMEM_CARVEOUT_MAX_SHARED;
   }
@@ -47,8 +48,8 @@ void CudaQueue::enqueue(Kernel kernel, const Grid& grid, const void* params, con
       .attrs = attributes.data(),
       .numAttrs = count};
   const void* arguments[] = {params, hooks};
-  check(driver().cuLaunchKernelEx(&config, static_cast<CUfunction>(kernel), const_cast<void**>(arguments),
-                                  nullptr),
+  CUfunction function = gpu_.function_of(*static_cast<LoadedKernel*>(kernel));
+  check(driver().cuLaunchKernelEx(&config, function, const_cast<void**>(arguments), nullptr),
         "launch a kernel");
 }
 

@@ -9,7 +9,7 @@ namespace matmux::cuda {
 class CudaQueue final : public Queue {
  public:
   CudaQueue(Gpu& gpu, Stream stream, Pdl pdl)
-      : current_(gpu.context()),
+      : current_(gpu),
         gpu_(gpu),
         stream_(static_cast<CUstream>(stream)),
         overlaps_(pdl != Pdl::off && gpu.overlaps_launches()) {}
@@ -22,7 +22,7 @@ class CudaQueue final : public Queue {
   [[nodiscard]] bool overlaps() const override { return overlaps_; }
 
  private:
-  CurrentContext current_;
+  CurrentGpu current_;
   Gpu& gpu_;
   CUstream stream_;
   bool overlaps_;

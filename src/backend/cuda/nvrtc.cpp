@@ -1,22 +1,41 @@
 #include "backend/cuda/nvrtc.hpp"
 
+#include <fmt/ranges.h>
 #include <nvrtc.h>
 
+#include <algorithm>
+#include <map>
 #include <memory>
+#include <mutex>
 
+#include "backend/cuda/driver.hpp"
 #include "jit/program_text.hpp"
-#include "support/shared_library.hpp"
+#include "support/fork.hpp"
+#include "support/text.hpp"
 #include "support/toolkit.hpp"
 
 namespace matmux::cuda {
 namespace {
 
+namespace fs = std::filesystem;
+
+/// NVRTC 12.4 rejects the "C" asm constraint, with which the kernels build the text of their
+/// instructions. 12.5 compiles them, but serialises the wgmma of FP8 decode.
+constexpr std::pair kOldestNvrtc{12, 6};
+
 class Nvrtc final : public jit::Compiler {
  public:
-  explicit Nvrtc(const std::vector<std::string>& files) : library("NVRTC", toolkit_locations(files)) {
+  /// Throws unless it can compile the kernels for that architecture.
+  Nvrtc(SharedLibrary opened, int architecture) : library(std::move(opened)) {
     check(nvrtcVersion(&major_, &minor_));
-    if (major_ * 100 + minor_ < 1206)
-      fail(ErrorKind::device, "NVRTC must be 12.6 or later, but it is {}.{}", major_, minor_);
+    if (std::pair{major_, minor_} < kOldestNvrtc) fail(ErrorKind::device, "{} is too old", identity());
+    int count = 0;
+    check(nvrtcGetNumSupportedArchs(&count));
+    std::vector<int> known(count);
+    check(nvrtcGetSupportedArchs(known.data()));
+    if (std::ranges::find(known, architecture) == known.end())
+      fail(ErrorKind::device, "{} does not know sm_{}", identity(), architecture);
+    load_builtins();
   }
 
   [[nodiscard]] std::string identity() const override { return fmt::format("NVRTC {}.{}", major_, minor_); }
@@ -30,7 +49,7 @@ class Nvrtc final : public jit::Compiler {
     const std::unique_ptr<nvrtcProgram, decltype(nvrtcDestroyProgram)> owner(&program, nvrtcDestroyProgram);
 
     // NVRTC's own cache would repeat ours, and a hit in it leaves the log empty.
-    if (major_ * 100 + minor_ >= 1209) text.flags.push_back("--no-cache");
+    if (std::pair{major_, minor_} >= std::pair{12, 9}) text.flags.push_back("--no-cache");
     const nvrtcResult result =
         nvrtcCompileProgram(program, static_cast<int>(text.flags.size()), text.flags.data());
 
@@ -41,12 +60,24 @@ class Nvrtc final : public jit::Compiler {
   }
 
  private:
+  /// NVRTC asks the loader for its builtins by name, which does not look beside NVRTC 13 itself. A library
+  /// that is loaded already does answer to its name. Where they lie elsewhere, the loader is left to find
+  /// them.
+  void load_builtins() const {
+    std::error_code ignored;
+    const fs::path directory = fs::canonical(library.file_of("nvrtcVersion"), ignored).parent_path();
+    ::dlopen((directory / fmt::format("libnvrtc-builtins.so.{}.{}", major_, minor_)).c_str(),
+             RTLD_NOW | RTLD_LOCAL);
+  }
+
   void check(nvrtcResult result) const {
     if (result != NVRTC_SUCCESS) fail(ErrorKind::device, "NVRTC failed: {}", nvrtcGetErrorString(result));
   }
 
   SharedLibrary library;
   MATMUX_IMPORT(nvrtcVersion);
+  MATMUX_IMPORT(nvrtcGetNumSupportedArchs);
+  MATMUX_IMPORT(nvrtcGetSupportedArchs);
   MATMUX_IMPORT(nvrtcGetErrorString);
   MATMUX_IMPORT(nvrtcCreateProgram);
   MATMUX_IMPORT(nvrtcDestroyProgram);
@@ -59,15 +90,48 @@ class Nvrtc final : public jit::Compiler {
   int minor_ = 0;
 };
 
+/// A driver loads the machine code of any NVRTC of its own major version, even a later one, or of an earlier
+/// major version. NVIDIA calls this minor version compatibility. It does not hold for PTX, so none is loaded.
+bool driver_loads_cuda_13() {
+  try {
+    return driver_version() >= 13000;
+  } catch (const Error&) {
+    return true;  // with no driver, the kernels are for another machine
+  }
+}
+
+std::unique_ptr<Nvrtc> find_nvrtc(int architecture) {
+  const bool may_be_13 = driver_loads_cuda_13();
+  std::vector<std::string> files{"libnvrtc.so.12"};
+  if (may_be_13) files.insert(files.begin(), "libnvrtc.so.13");
+  std::vector<std::string> refusals;
+  for (const std::string& file : toolkit_locations(files)) {
+    try {
+      return std::make_unique<Nvrtc>(SharedLibrary("NVRTC", {file}), architecture);
+    } catch (const Error& error) {
+      refusals.push_back(fmt::format("{}: {}", file, error.what()));
+    }
+  }
+  fail(
+      ErrorKind::device,
+      "sm_{} needs an NVRTC that knows it, from {}.{} on{}. Run `pip install -U nvidia-cuda-nvrtc{}`, or set "
+      "CUDA_HOME to such a toolkit ({})",
+      architecture, kOldestNvrtc.first, kOldestNvrtc.second,
+      may_be_13 ? "" : ", and before 13 since the driver is older than R580", may_be_13 ? "" : "-cu12",
+      fmt::join(refusals, "; "));
+}
+
 }  // namespace
 
-const jit::Compiler& nvrtc(int driver_version) {
-  if (driver_version >= 13000) {
-    static const Nvrtc newest({"libnvrtc.so.13", "libnvrtc.so.12"});
-    return newest;
-  }
-  static const Nvrtc older({"libnvrtc.so.12"});
-  return older;
+const jit::Compiler& nvrtc(int architecture) {
+  const DelayForks delay;
+  static std::mutex mutex;
+  static auto& chosen =
+      *new std::map<int, std::unique_ptr<Nvrtc>>;  // a static Context may outlive a static map
+  const std::lock_guard lock(mutex);
+  std::unique_ptr<Nvrtc>& compiler = chosen[architecture];
+  if (!compiler) compiler = find_nvrtc(architecture);
+  return *compiler;
 }
 
 std::string find_slowdowns(std::string_view log) {

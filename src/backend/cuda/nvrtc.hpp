@@ -4,9 +4,9 @@
 
 namespace matmux::cuda {
 
-/// NVRTC, which needs no GPU. With the driver's version (as 13000), it is one whose output that driver loads.
-/// Throws if there is none.
-const jit::Compiler& nvrtc(int driver_version = 13000);
+/// The first NVRTC that knows the architecture (90 for sm_90), and whose output this machine's driver loads.
+/// It needs neither a GPU nor a driver. Throws, saying why each that was found will not do, if there is none.
+const jit::Compiler& nvrtc(int architecture = 90);
 
 /// The lines of a ptxas log that report spilled registers or serialised wgmma.
 std::string find_slowdowns(std::string_view log);

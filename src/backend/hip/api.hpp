@@ -6,6 +6,7 @@
 
 namespace matmux::hip {
 
+constexpr int kErrorNoDevice = 100;
 constexpr int kAttributeMajor = 23;
 constexpr int kAttributeMemoryBusBits = 59;
 constexpr int kAttributeMemoryKilohertz = 60;

@@ -13,10 +13,12 @@ namespace {
 
 int choose_gpu(std::optional<int> ordinal) {
   int count = 0;
-  check(runtime().hipGetDeviceCount(&count), "count the GPUs");
+  const int status = runtime().hipGetDeviceCount(&count);
+  if (!succeeded(status) && status == kErrorNoDevice) throw AbsentDevice("the HIP runtime sees none");
+  check(status, "count the GPUs");
   int chosen = ordinal.value_or(0);
   if (chosen >= count)
-    fail(ErrorKind::device, "there is no hip:{}: the runtime sees {} GPU(s)", chosen, count);
+    throw AbsentDevice(fmt::format("there is no hip:{}, as the runtime sees {}", chosen, count));
   if (!ordinal) check(runtime().hipGetDevice(&chosen), "find the current GPU");
   return chosen;
 }
@@ -32,15 +34,21 @@ Device probe(int ordinal) {
   check(runtime().hipDeviceGetName(name.data(), name.size(), ordinal), "query the GPU");
   const int series = 10 * attribute(kAttributeMajor) + attribute(kAttributeMinor);
   if (series != 94 && series != 95) {
-    fail(ErrorKind::device, "the GPU must be gfx942 (MI300) or gfx950 (MI350), but {} is gfx{}x", name.data(),
-         series);
+    throw AbsentDevice(
+        fmt::format("it must be gfx942 (MI300) or gfx950 (MI350), but {} is gfx{}x", name.data(), series));
   }
   const double transfers_per_ns = 4e-6 * attribute(kAttributeMemoryKilohertz);  // HBM3 makes four a cycle
-  return {.platform = Platform::hip,
-          .name = name.data(),
-          .architecture = series == 94 ? 942 : 950,
-          .units = attribute(kAttributeComputeUnits),
-          .memory_gb_per_s = std::round(transfers_per_ns * attribute(kAttributeMemoryBusBits) / 8)};
+  Device device{.platform = Platform::hip,
+                .name = name.data(),
+                .architecture = series == 94 ? 942 : 950,
+                .units = attribute(kAttributeComputeUnits),
+                .memory_gb_per_s = std::round(transfers_per_ns * attribute(kAttributeMemoryBusBits) / 8)};
+  // Tuning rows go by the name. Where ROCm's table of chips lacks this one, that is empty or as generic as
+  // "AMD Radeon Graphics".
+  if (device.name.find("MI3") == std::string::npos)
+    device.name = fmt::format("AMD gfx{} with {} CUs and {} GB/s", device.architecture, device.units,
+                              device.memory_gb_per_s);
+  return device;
 }
 
 class HipBackend final : public Backend {

@@ -14,7 +14,7 @@ Gpu& Gpu::get(int ordinal) {
 }
 
 Kernel Gpu::kernel(const jit::Source& source, const std::function<std::string()>& compile) {
-  return kernels_.get(source, [&] {
+  return kernels_.get(source.text, [&] {
     // The runtime may go on reading a code object after it has loaded it.
     auto binary = std::make_unique<std::string>(compile());
     const CurrentDevice current(ordinal_);

@@ -13,11 +13,10 @@ class Hiprtc final : public jit::Compiler {
 
   /// hiprtcVersion() gives one number for every release, but the library's file has the real one.
   [[nodiscard]] std::string identity() const override {
-    Dl_info info{};
-    ::dladdr(reinterpret_cast<void*>(hiprtcCompileProgram), &info);
     std::error_code ignored;
-    return fmt::format("hipRTC ({})",
-                       std::filesystem::canonical(info.dli_fname, ignored).filename().string());
+    return fmt::format(
+        "hipRTC ({})",
+        std::filesystem::canonical(library.file_of("hiprtcCompileProgram"), ignored).filename().string());
   }
 
   [[nodiscard]] jit::Compiled compile(const jit::Source& source) const override {

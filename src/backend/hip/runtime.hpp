@@ -31,7 +31,8 @@ inline std::vector<std::string> rocm_libraries(const std::vector<std::string>& f
 }
 
 struct Runtime {
-  SharedLibrary library{"the HIP runtime", rocm_libraries({"libamdhip64.so.7", "libamdhip64.so.6"})};
+  SharedLibrary library =
+      open_driver("the HIP runtime", rocm_libraries({"libamdhip64.so.7", "libamdhip64.so.6"}));
   MATMUX_IMPORT(hipGetErrorString);
   MATMUX_IMPORT(hipGetLastError);
   MATMUX_IMPORT(hipGetDeviceCount);

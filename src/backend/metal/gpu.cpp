@@ -1,19 +1,20 @@
 #include "backend/metal/gpu.hpp"
 
 #include "matmux/device/metal/params.hpp"
+#include "support/absent_device.hpp"
 #include "support/fail.hpp"
 
 namespace matmux::metal {
 namespace {
 
 Device probe(Id gpu) {
-  if (gpu == nullptr) fail(ErrorKind::device, "Metal found no GPU");
+  if (gpu == nullptr) throw AbsentDevice("Metal found no GPU");
   const AutoreleasePool pool;
   Device device = target("m5");
   device.name = string_of(send<Id>(gpu, "name"));
   // Older chips run Metal 4 too, but have no matrix units.
   if (!send<bool>(gpu, "supportsFamily:", kGpuFamilyApple10))
-    fail(ErrorKind::device, "the GPU must be an Apple M5 or later, but it is {}", device.name);
+    throw AbsentDevice("it must be an Apple M5 or later, but it is " + device.name);
   // Metal reports neither cores nor bandwidth. Each larger chip has up to twice those of the last.
   const int multiple = device.name.ends_with("Ultra") ? 8
                        : device.name.ends_with("Max") ? 4

@@ -83,12 +83,12 @@ m5::Matrix transposed(m5::Matrix matrix) {
   return matrix;
 }
 
-/// Whether a tensor can describe each step of `lines`, in which case `pitch` is its stride. Offsets within a
-/// tensor wrap at 2 GiB.
-bool fits_a_tensor(const ConstView& lines, int most_lines, i64& pitch) {
+/// Whether a tensor can describe each step of `lines`, in which case `pitch` is its stride. One version of
+/// macOS is reported to give wrong results of matmul2d from a stride of 65,536 on, so such operands are
+/// gathered.
+bool fits_a_tensor(const ConstView& lines, i64& pitch) {
   if (lines.cols > 1 && lines.col_stride != 1) return false;
-  if (lines.rows > 1)
-    return pitch >= lines.cols && pitch < (std::int64_t{1} << 31) / most_lines / size_of(lines.type);
+  if (lines.rows > 1) return pitch >= lines.cols && pitch < 65536;
   pitch = m5::kStepBytes;  // of one line: any will do that is no shorter than a step's
   return true;
 }
@@ -100,7 +100,6 @@ m5::EpilogueParams no_epilogue(const m5::Matrix& c, std::int64_t m, std::int64_t
 m5::ProductParams product_params(const Prepared& prepared, const Call& call, Operands& operands) {
   const Problem& problem = prepared.problem;
   const Options& options = call.options;
-  const Tiling& t = prepared.plan.config.tiling;
   m5::ProductParams p{
       .a = operands.matrix("a", call.a),
       .b = operands.matrix("b", call.b.transposed()),
@@ -112,10 +111,9 @@ m5::ProductParams product_params(const Prepared& prepared, const Call& call, Ope
       .reads_in_place = false,
       .epilogue = no_epilogue(problem.hooks.has_sink ? absent(0) : operands.matrix("c", call.c, kReadWrite),
                               call.c.rows, call.c.cols)};
-  p.reads_in_place =
-      fits_a_tensor(call.a, t.m, p.a.row_stride) &&
-      (b_is_n_by_k(problem) ? fits_a_tensor(call.b.transposed(), t.n, p.b.row_stride)
-                            : fits_a_tensor(call.b, t.k / size_of(call.b.type), p.b.col_stride));
+  p.reads_in_place = fits_a_tensor(call.a, p.a.row_stride) &&
+                     (b_is_n_by_k(problem) ? fits_a_tensor(call.b.transposed(), p.b.row_stride)
+                                           : fits_a_tensor(call.b, p.b.col_stride));
 
   m5::EpilogueParams& out = p.epilogue;
   const BlockScales along_k = call.block_scales(problem);

@@ -9,7 +9,7 @@ constexpr std::uintptr_t kAssociationRetain = 01401;
 
 /// Metal links the Objective-C runtime and Foundation, so its handle finds them too.
 struct Runtime {
-  SharedLibrary library{"Metal", {"/System/Library/Frameworks/Metal.framework/Metal"}};
+  SharedLibrary library = open_driver("Metal", {"/System/Library/Frameworks/Metal.framework/Metal"});
 
   template <class Function>
   Function* find(const char* symbol) const {

@@ -16,6 +16,10 @@ static_assert(int(DType::f32) - int(DType::bf16) + 1 == kTermTypes.size());
 /// What a link carries in the time of a meeting and its fence: about 3 us at 400 GB/s.
 constexpr std::int64_t kBytesAMeeting = 1200 << 10;
 
+/// For each byte that n ranks sum, multimem sends 1 + 1/n over a rank's link, since its own terms travel to
+/// the switch too. Peer loads send 2(n - 1)/n, which is no more up to n = 3.
+constexpr int kFewestRanksForSwitch = 4;
+
 /// No rank is late for the first calls, so a path that does not work need not take the caller's timeout.
 constexpr std::chrono::seconds kTrialTimeout{10};
 
@@ -71,6 +75,8 @@ class DirectRoute final : public GpuRoute {
       throw Declined(
           fmt::format("at most {} ranks map each other's memory, but there are {}", kMostRanks, team.size()));
     if (has_switch && team.size() == 1) throw Declined("there is only one rank");
+    if (has_switch && team.size() < kFewestRanksForSwitch && !setting.options.path)
+      throw Declined(fmt::format("with {} ranks, peer loads move no more bytes", team.size()));
     if (has_switch && census_.oldest_architecture < 90)
       throw Declined(fmt::format("it needs sm_90 or later, but a GPU is sm_{}", census_.oldest_architecture));
     const std::optional<SwitchModel>& model = switch_model();

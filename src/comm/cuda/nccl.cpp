@@ -16,6 +16,15 @@ using namespace std::chrono_literals;
 /// After the count of calls and the header, at an address that suits both NCCL and TMA.
 constexpr u32 kTermsOffset = 256;
 
+/// A network error leaves NCCL's kernel running for ever, and shows only in the communicator's state.
+void wait_for(const cuda::OwnStream& stream, ncclComm* comm) {
+  while (cuda::driver().cuStreamQuery(stream.get()) == CUDA_ERROR_NOT_READY) {
+    nccl().finish(nccl().state_of(comm), comm, "finish its work");
+    std::this_thread::sleep_for(100us);
+  }
+  stream.synchronize();
+}
+
 /// It has an NCCL communicator of its own, since only aborting one ends a wait for a rank that is missing.
 class NcclRoute final : public GpuRoute {
  public:
@@ -38,15 +47,17 @@ class NcclRoute final : public GpuRoute {
     id = team.gather(id).front();
     team.together([&] {
       ncclComm* made = nullptr;
-      nccl().check(nccl().ncclCommInitRank(&made, team.size(), id, team.rank()), "make a communicator");
-      comm_ = {made, nccl().ncclCommAbort};
+      const NcclResult result = nccl().ncclCommInitRank(&made, team.size(), id, team.rank());
+      if (result == NcclResult::success || result == NcclResult::in_progress)
+        comm_ = {made, nccl().ncclCommAbort};
+      nccl().finish(result, made, "make a communicator");
     });
     // NCCL connects the ranks for each of its algorithms at first use, and blocks the host until all do.
     team.together([&] {
       const cuda::OwnStream stream;
       for (std::size_t floats = setting.options.buffer_bytes / 4; floats > 0; floats /= 4)
         sum(floats, stream.get());
-      stream.synchronize();
+      wait_for(stream, comm_.get());
     });
     watchdog_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
   }
@@ -84,9 +95,9 @@ class NcclRoute final : public GpuRoute {
   /// With the header.
   void sum(std::size_t floats, CUstream stream) const {
     float* header = reinterpret_cast<float*>(common_.memory[0] + kTermsOffset) - kHeaderFloats;
-    nccl().check(nccl().ncclAllReduce(header, header, kHeaderFloats + floats, NcclType::float32, NcclOp::sum,
-                                      comm_.get(), stream),
-                 "enqueue an all-reduce");
+    nccl().finish(nccl().ncclAllReduce(header, header, kHeaderFloats + floats, NcclType::float32, NcclOp::sum,
+                                       comm_.get(), stream),
+                  comm_.get(), "enqueue an all-reduce", [&] { return !failure().empty(); });
   }
 
   void note(Cause cause) const {
@@ -107,6 +118,11 @@ class NcclRoute final : public GpuRoute {
       const u32 in_flight = std::atomic_ref(common_.report->in_flight).load();
       if (std::exchange(seen, in_flight) != in_flight || in_flight == 0) since = now;
       if (now - since >= timeout_) note(Cause::missing);
+      // A communicator serves one thread at a time, and a call that is under way checks the state itself.
+      if (const std::unique_lock idle(in_nccl_, std::try_to_lock); idle) {
+        const NcclResult state = nccl().state_of(comm_.get());
+        if (state != NcclResult::success && state != NcclResult::in_progress) note(Cause::nccl);
+      }
     }
     // NCCL should not be aborted during a call, but nothing else ends a call that is stuck.
     const std::unique_lock outside(in_nccl_, 500ms);
@@ -147,6 +163,7 @@ Engine nccl_engine(Backend& backend, ncclComm* given) {
   const cuda::Gpu& gpu = cuda::gpu_of(backend);
   Engine engine;
   int ordinal = 0;
+  nccl().finish(nccl().state_of(given), given, "make the communicator");
   nccl().check(nccl().ncclCommUserRank(given, &engine.rank), "tell the rank");
   nccl().check(nccl().ncclCommCount(given, &engine.size), "count the ranks");
   nccl().check(nccl().ncclCommCuDevice(given, &ordinal), "tell its GPU");
@@ -164,9 +181,15 @@ Engine nccl_engine(Backend& backend, ncclComm* given) {
     const cuda::OwnStream stream;
     std::byte* place = static_cast<std::byte*>(buffer.get()) + rank * own.size();
     backend.copy(place, own.data(), own.size());
-    nccl().check(nccl().ncclAllGather(place, buffer.get(), own.size(), NcclType::uint8, given, stream.get()),
-                 "gather");
-    stream.synchronize();
+    nccl().finish(nccl().ncclAllGather(place, buffer.get(), own.size(), NcclType::uint8, given, stream.get()),
+                  given, "gather");
+    try {
+      wait_for(stream, given);
+    } catch (const Error&) {
+      // Freeing the buffer would wait for the stuck kernel, which ends only when the caller aborts NCCL.
+      std::ignore = new Buffer(buffer);
+      throw;
+    }
     backend.copy(all.data(), buffer.get(), all.size());
   };
   return engine;

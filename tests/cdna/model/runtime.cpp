@@ -31,7 +31,9 @@ struct Gpu {
 constexpr Gpu kGpus[] = {{"Model of MI300X", 942, 304},
                          {"Model of MI355X", 950, 256},
                          {"Model of MI100", 908, 120},
-                         {"Model of a broken MI300X", 942, 304, true}};
+                         {"Model of a broken MI300X", 942, 304, true},
+                         {"", 942, 228},
+                         {"AMD Radeon Graphics", 950, 256}};
 
 int first_gpu() noexcept {
   const char* chosen = std::getenv("MATMUX_MODEL_GPU");

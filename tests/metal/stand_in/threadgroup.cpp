@@ -111,6 +111,8 @@ void Fragment::multiply(const Tensor& left, const Tensor& right, bool transposes
   ++joint_calls;
   const int depth = left.length;
   require(depth == (transposes_right ? right.length : right.lines), "matmul2d's operands differ in K");
+  require(std::max(left.pitch, right.pitch) < 65536,
+          "matmul2d is not to be trusted from a stride of 65,536 on");
   require(depth <= kDeepestRun, "matmul2d is modelled only for a K of up to 64");
   const int rows = std::min(kSide, left.lines - first_row);
   const int cols = std::min(kSide, (transposes_right ? right.lines : right.length) - first_col);

@@ -26,7 +26,9 @@ constexpr bool kTargetHasMultimem = true;
 #else
 constexpr bool kTargetHasMultimem = false;
 #endif
-#if !defined(__CUDA_ARCH__) || __CUDA_ARCH_FAMILY_SPECIFIC__ >= 1000 || defined(__CUDA_ARCH_FEAT_SM100_ALL)
+// ptxas takes the FP8 forms for sm_120a and sm_121a, but not for their family, sm_120f.
+#if !defined(__CUDA_ARCH__) || defined(__CUDA_ARCH_FEAT_SM100_ALL) || __CUDA_ARCH_SPECIFIC__ >= 1000 || \
+    (__CUDA_ARCH_FAMILY_SPECIFIC__ >= 1000 && __CUDA_ARCH_FAMILY_SPECIFIC__ < 1200)
 constexpr bool kTargetHasFp8 = true;
 #else
 constexpr bool kTargetHasFp8 = false;
@@ -40,8 +42,9 @@ struct Form {
   static constexpr int bytes = kCount * kWidth * int(sizeof(T));
 
   static_assert(kTargetHasMultimem || bytes < 0, "multimem: the target must be sm_90 or later");
-  static_assert(kTargetHasFp8 || !kIsFp8<T>,
-                "multimem: FP8 needs a Blackwell target with a suffix, such as sm_100a or sm_100f");
+  static_assert(
+      kTargetHasFp8 || !kIsFp8<T>,
+      "multimem: FP8 needs a Blackwell target with a suffix, such as sm_100a or sm_100f, but not sm_120f");
   static_assert(
       is_narrow || kIsInteger<T> || kOneOf<T, float, double>,
       "multimem: the type must be E4m3, E5m2, F16, Bf16, float, double, or a 32- or 64-bit integer");

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from tiny_models import assert_same_state, error, logits_of, tiny
 from torch import nn
 from transformers import AutoModelForCausalLM
+from transformers.integrations.fbgemm_fp8 import FbgemmFp8Linear
 from transformers.integrations.finegrained_fp8 import FP8Linear
 
 from matmux.torch import Linear, QuantizedWeight, convert
@@ -148,6 +149,16 @@ def test_transformers_fp8_layer_keeps_its_state_dict(options):
     assert_same_state(layer.state_dict(), original.state_dict())
     layer.load_state_dict(other.state_dict())
     assert_same_state(layer.state_dict(), other.state_dict())
+
+
+def test_fbgemms_layer_keeps_the_bound_that_its_state_dict_lacks():
+    original = FbgemmFp8Linear(2, 2, bias=False)
+    original.weight.data, original.weight_scale.data = torch.eye(2).to(E4M3), torch.ones(2, 1)
+    original.input_scale_ub.fill_(448)
+    layer = convert(original)
+    layer.load_state_dict(original.state_dict())
+    assert_same_state(layer.state_dict(), original.state_dict())
+    assert layer(torch.tensor([1e6, 2.0])).tolist() == [448, 2]
 
 
 def test_transformers_fp8_layer_is_refused_with_what_we_cannot_apply():

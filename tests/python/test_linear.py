@@ -175,6 +175,21 @@ def test_an_unknown_tensor_is_refused_also_when_loading_is_not_strict():
         Linear(K, N).load_state_dict(checkpoint, strict=False)
 
 
+def test_a_subclass_loads_tensors_of_its_own():
+    first, second = (Linear(K, N).quantize_() for _ in range(2))
+    for layer in (first, second):
+        layer.register_buffer("gain", torch.rand(N))
+    second.load_state_dict(first.state_dict())
+    assert torch.equal(second.gain, first.gain)
+    assert torch.equal(second.weight, first.weight)
+
+
+def test_a_quantised_layer_on_meta_takes_a_wide_weight():
+    layer, wide = Linear(K, N, device="meta").quantize_(), Linear(K, N)
+    layer.load_state_dict(wide.state_dict(), assign=True)
+    assert torch.equal(layer.weight, wide.quantize_().weight)
+
+
 def test_a_row_of_zeros_may_have_a_scale_of_zero():
     tensors = {"weight": torch.tensor([[0.0], [3]]).to(E4M3), "weight_scale": torch.tensor([0.0, 2])}
     assert Linear.from_checkpoint(tensors)(torch.tensor([448.0])).tolist() == [0, 6 * 448]

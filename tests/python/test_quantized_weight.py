@@ -79,6 +79,13 @@ def test_no_write_is_lost(write, mode):
     assert torch.equal(layer.weight, before)
 
 
+def test_a_plain_tensor_cannot_take_over_its_memory():
+    plain = nn.Parameter(torch.zeros(N, K))
+    plain.data = Linear(K, N).quantize_().weight.data
+    with pytest.raises(RuntimeError, match="no memory that holds its values"):
+        plain.sum()
+
+
 def test_the_raw_call_does_not_read_its_memory():
     weight, x = Linear(K, N).quantize_().weight, torch.ones(2, K)
     for b in (weight.T, weight[8:].T, weight[:K]):

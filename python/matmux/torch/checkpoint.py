@@ -37,11 +37,11 @@ def tensors_under(checkpoint: Mapping[str, Tensor], prefix: str) -> dict[str, Te
 
 
 def is_quantized(tensors: Mapping[str, Tensor]) -> bool:
-    """Whether any of these tensors is part of a quantised weight."""
-    return any(
-        not (tensor.is_floating_point() and tensor.itemsize > 1) if name == "weight" else name in _ROLES
-        for name, tensor in tensors.items()
-    )
+    """Whether these are a quantised weight, or a part of one."""
+    roles = set(map(_ROLES.get, tensors)) - {None}
+    if "weight" not in roles:
+        return bool(roles)
+    return "weight_scale" in roles or tensors["weight"].dtype not in (*WIDE_TYPES, torch.float64)
 
 
 def lacks_scale(tensors: Mapping[str, Tensor]) -> bool:

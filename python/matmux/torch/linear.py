@@ -189,20 +189,21 @@ class Linear(nn.Linear):
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
     ) -> None:
-        parts = checkpoint.tensors_under(state, prefix)
-        parts.pop("bias", None)
+        # PyTorch loads the bias, and whatever a subclass has added.
+        registered = {*self._parameters, *self._buffers, *self._modules, "bias", "_extra_state"} - {"weight"}
+        given = checkpoint.tensors_under(state, prefix)
+        parts = {name: tensor for name, tensor in given.items() if name.partition(".")[0] not in registered}
+        others = {prefix + name: tensor for name, tensor in given.items() if name not in parts}
         if isinstance(parts.get("weight"), QuantizedWeight):  # It comes from another layer's parameters.
             parts |= cast(QuantizedWeight, parts.pop("weight")).checkpoint()
-        if not (
-            isinstance(self.weight, QuantizedWeight) or checkpoint.is_quantized(parts) or self._early_parts
-        ):
+
+        if not (isinstance(self.weight, QuantizedWeight) or checkpoint.is_quantized(parts)):
             if "weight" in parts:
                 state[prefix + "weight"] = self._own_part(self._n_by_k(parts["weight"]))
+                self._early_parts = {}
             return super()._load_from_state_dict(state, prefix, metadata, strict, missing, *rest)
 
         lacking = self._load_parts(parts, prefix, is_whole=_is_strict(strict))
-        # The bias is left to PyTorch.
-        others = {name: state[name] for name in [prefix + "bias"] if name in state}
         absent: list[str] = []
         super()._load_from_state_dict(others, prefix, metadata, strict, absent, *rest)
         missing += [prefix + name for name in lacking] + [
@@ -234,12 +235,9 @@ class Linear(nn.Linear):
             raise ValueError(
                 f"{prefix}weight must have (N, K) = {tuple(own.shape)}, but it has {tuple(weight.shape)}"
             )
-        if isinstance(weight, QuantizedWeight):
-            self._replace_weight(weight)
-        elif isinstance(own, QuantizedWeight):
-            self._replace_weight(own.requantize(weight))
-        else:
-            own.data.copy_(weight)
+        if not isinstance(weight, QuantizedWeight):
+            weight = cast(QuantizedWeight, own).requantize(weight if own.is_meta else weight.to(own.device))
+        self._replace_weight(weight)
         self._early_parts = {}
         return []
 

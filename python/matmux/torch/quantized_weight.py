@@ -21,6 +21,7 @@ _READ_ONLY = (
     "a quantised weight is read-only, because rounding it again would lose most of a small update. Merge "
     "adapters before convert(), or load new values with load_state_dict()"
 )
+_NO_MEMORY = "a quantised weight has no memory that holds its values; weight.clone() does"
 
 
 class QuantizedWeight(Tensor):
@@ -87,6 +88,8 @@ class QuantizedWeight(Tensor):
         weight: Weight = Tensor._make_wrapper_subclass(
             cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=first.device
         )
+        # The wrapper's storage is a null pointer, which `other.data = weight` would hand to a kernel.
+        torch._C._set_storage_data_ptr_access_error_msg(weight.untyped_storage()._cdata, _NO_MEMORY)
         vars(weight).update(dict.fromkeys(cls.tensor_names), **attributes)
         return weight
 
@@ -188,6 +191,10 @@ class QuantizedWeight(Tensor):
         copied = self.map_tensors(Tensor.clone)
         vars(copied).update({name: value for name, value in vars(self).items() if name not in vars(copied)})
         return copied
+
+    def data_ptr(self) -> int:
+        """Zero, as for a meta tensor. Accelerate asks every parameter."""
+        return 0
 
     def tolist(self) -> Any:
         return self.clone().tolist()

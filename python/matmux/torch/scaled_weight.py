@@ -46,6 +46,8 @@ class ScaledWeight(QuantizedWeight):
         input_scale: Tensor | None = None,
         input_scale_ub: Tensor | None = None,
     ) -> ScaledWeight:
+        if codes.dim() == 2 and weight_scale.numel() == 1:  # A single block or channel is the whole tensor.
+            weight_scale = weight_scale.reshape(())
         scheme = _scheme_of(weight_scale, codes.shape)
         # Beside an E5M2 weight, a static scale may have been calibrated for E5M2 inputs or for E4M3 ones,
         # whose range is 128 times smaller. The tensors do not say which, and a dynamic scale suits both.
@@ -106,7 +108,7 @@ class ScaledWeight(QuantizedWeight):
         return (self.codes.float() * spread(self.weight_scale, self.shape)).contiguous()
 
     def requantize(self, values: Tensor) -> ScaledWeight:
-        fresh = self.quantize(values.to(self.device, self.dtype), self.scheme, self.codes.dtype)
+        fresh = self.quantize(values.to(self.dtype), self.scheme, self.codes.dtype)
         return self._with(fresh.codes, fresh.weight_scale)
 
     def linear(

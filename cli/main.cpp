@@ -77,6 +77,9 @@ class CommandLine {
     app->add_flag("--bias", form_.has_bias, "With a bias");
     app->add_flag("--residual", form_.has_residual, "With a residual");
     app->add_flag("--b-kn", form_.b_is_k_by_n, "b is stored (K,N), and not (N,K)");
+    app->add_option("--weights", form_.weights,
+                    "int4, mxfp4, nvfp4, lossless, or an 8-bit type; --dtype is then bf16 by default");
+    app->add_option("--group", form_.group, "Of int4 weights; 128 by default");
   }
 
   void add_planning(CLI::App* app) {

@@ -41,6 +41,20 @@ TEST(Catalogue, ASpreadOfItCompilesCleanlyWithEachFeature) {
   }
 }
 
+TEST(Catalogue, CompilesCleanlyWithEachDecoder) {
+  const Problem bf16 = large(DType::bf16, {}), f16 = large(DType::f16, {DType::f16});
+  EXPECT_GE(compile_catalogue("h100", bf16.with(packing_of(Format::int4)), 3), 40);
+  Problem bytes = bf16;
+  bytes.b.type = DType::e4m3;
+  for (const Problem& like :
+       {f16.with(packing_of(Format::int4, 32, DType::f32, true)),
+        large(DType::e4m3, {}).with(packing_of(Format::int4)), bf16.with(packing_of(Format::mxfp4)),
+        f16.with(packing_of(Format::nvfp4)), bf16.with(packing_of(Format::lossless)), bytes}) {
+    EXPECT_GE(compile_catalogue("h100", like, 15), 4) << describe(like);
+    EXPECT_GE(compile_catalogue("a100", like, 3), 2) << describe(like);
+  }
+}
+
 TEST(Catalogue, CompilesCleanlyForOtherCards) {
   for (const DType input : kInputDTypes)
     EXPECT_GE(compile_catalogue("a100", large(input, {default_output(input)}, input == DType::bf16)), 3);
@@ -54,7 +68,7 @@ std::set<std::string> sources_for(const Device& device, std::span<const Problem>
   std::set<std::string> texts;
   for (const Problem& problem : problems) {
     const jit::KernelSources sources = cuda::kernel_sources(problem, plan(problem, device), device);
-    for (const auto& source : {sources.repack, sources.product, sources.reducer}) {
+    for (const auto& source : sources.all()) {
       if (source) texts.insert(source->text);
     }
   }

@@ -42,6 +42,36 @@ class Generator {
     return spec;
   }
 
+  /// A b that is packed, or narrower than a.
+  Case any_decoded_case() {
+    Case spec = any_case();
+    spec.a_type = spec.b_type = one_in(3) ? DType::f16 : DType::bf16;
+    spec.fast_accum = spec.tf32 = false;
+    add_steps(spec);
+    if (spec.scale_a == Scaling::block && !one_in(4)) spec.scale_a = Scaling::line;
+    if (one_in(2)) spec.n = round_up(spec.n, 32);
+    spec.k = round_up(spec.k, one_in(2) ? 2 : 64);
+    const auto format = static_cast<Format>(one_in(3) ? 1 : below(5));
+    if (format == Format::plain) {
+      spec.b_type = among(std::array{DType::e4m3, DType::e4m3, DType::e5m2, DType::i8, DType::e4m3fnuz});
+    } else if (format == Format::int4) {
+      spec.group = one_in(2) ? 128 : 32 * (1 + below(8));
+      spec.packing =
+          packing_of(format, spec.group, among(std::array{DType::bf16, DType::f16, DType::f32}), one_in(2));
+      if (spec.group % 128 == 0 && one_in(3)) spec.a_type = DType::e4m3;
+    } else {
+      spec.packing = packing_of(format);
+      spec.group = spec.packing.scale_depth;
+    }
+    if (format == Format::lossless) {  // which stays plain at sizes that its units would pad
+      spec.a_type = DType::bf16;
+      spec.n = round_up(spec.n, 32);
+      spec.k = round_up(spec.k + 512, 64);
+    }
+    if (format != Format::plain && format != Format::lossless && one_in(20)) spec.a_type = DType::f32;
+    return spec;
+  }
+
   /// Small shapes would otherwise meet only the small tiles.
   std::optional<Config> any_config(const Problem& problem, const Device& device) {
     std::vector<Candidate> candidates = plan(problem, device).candidates;
@@ -85,31 +115,44 @@ class Generator {
 class Random : public DeviceTest, public testing::WithParamInterface<std::tuple<const char*, unsigned>> {
  protected:
   void SetUp() override { open(std::get<0>(GetParam())); }
+
+  void run_batch(unsigned cases, Case (Generator::*any_case)()) {
+    const unsigned first_seed = std::get<1>(GetParam()) * cases;
+    std::vector<Trial> trials;
+    std::vector<Problem> problems;
+    for (unsigned seed = first_seed; seed < first_seed + cases; ++seed) {
+      Generator generator(seed);
+      const Trial& trial = trials.emplace_back(context(), adapted((generator.*any_case)()));
+      Problem& problem = problems.emplace_back(trial.problem());
+      problem.config = generator.any_config(problem, context().device());
+    }
+    context().prepare(problems);
+    for (unsigned i = 0; i < cases; ++i) {
+      SCOPED_TRACE(fmt::format("seed {}: {} by {}", first_seed + i, describe(problems[i]),
+                               name_of(plan(problems[i], context().device()).config)));
+      EXPECT_EQ(trials[i].run(
+                    {.pdl = static_cast<Pdl>(i % 5), .constant_b = i % 2 == 0, .config = problems[i].config}),
+                kRight);
+    }
+  }
 };
 
-INSTANTIATE_TEST_SUITE_P(
-    On, Random, testing::Combine(testing::ValuesIn(kDevices), testing::Range(0U, 2000 / kCasesABatch)),
-    [](const auto& test) { return fmt::format("{}_{}", std::get<0>(test.param), std::get<1>(test.param)); });
+class RandomDecoded : public Random {};
 
-TEST_P(Random, Cases) {
-  const unsigned first_seed = std::get<1>(GetParam()) * kCasesABatch;
-  std::vector<Trial> trials;
-  std::vector<Problem> problems;
-  for (unsigned seed = first_seed; seed < first_seed + kCasesABatch; ++seed) {
-    Generator generator(seed);
-    const Trial& trial = trials.emplace_back(context(), adapted(generator.any_case()));
-    Problem& problem = problems.emplace_back(trial.problem());
-    problem.config = generator.any_config(problem, context().device());
-  }
-  context().prepare(problems);
-  for (unsigned i = 0; i < kCasesABatch; ++i) {
-    SCOPED_TRACE(fmt::format("seed {}: {} by {}", first_seed + i, describe(problems[i]),
-                             name_of(plan(problems[i], context().device()).config)));
-    EXPECT_EQ(trials[i].run(
-                  {.pdl = static_cast<Pdl>(i % 5), .constant_b = i % 2 == 0, .config = problems[i].config}),
-              kRight);
-  }
+std::string name_of_batch(const testing::TestParamInfo<Random::ParamType>& test) {
+  return fmt::format("{}_{}", std::get<0>(test.param), std::get<1>(test.param));
 }
+
+INSTANTIATE_TEST_SUITE_P(On, Random,
+                         testing::Combine(testing::ValuesIn(kDevices),
+                                          testing::Range(0U, 2000 / kCasesABatch)),
+                         name_of_batch);
+INSTANTIATE_TEST_SUITE_P(On, RandomDecoded,
+                         testing::Combine(testing::Values("cpu", "cuda"), testing::Range(0U, 4U)),
+                         name_of_batch);
+
+TEST_P(Random, Cases) { run_batch(kCasesABatch, &Generator::any_case); }
+TEST_P(RandomDecoded, Cases) { run_batch(kCasesABatch, &Generator::any_decoded_case); }
 
 }  // namespace
 }  // namespace matmux::test

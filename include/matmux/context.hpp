@@ -28,11 +28,12 @@ struct ContextOptions {
 /// Runs recorded work again, waits for it, and returns the seconds that it took on the device.
 using Replay = std::function<double()>;
 
+class Backend;
 class Context;
-struct QuantizeOptions;
 
 namespace detail {
 struct ErasedHooks;
+Backend& backend_of(const Context& context);
 void matmul(const View& c, const ConstView& a, const ConstView& b, const Context& context,
             const Options& options, const ErasedHooks* hooks);
 }  // namespace detail
@@ -69,8 +70,7 @@ class Context {
   friend class Communicator;
   friend void detail::matmul(const View& c, const ConstView& a, const ConstView& b, const Context& context,
                              const Options& options, const detail::ErasedHooks* hooks);
-  friend void quantize(const View& q, const View& scale, const ConstView& x, const Context& context,
-                       const QuantizeOptions& options);
+  friend Backend& detail::backend_of(const Context& context);
 
   struct State;
   std::shared_ptr<State> state_;

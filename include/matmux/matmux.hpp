@@ -5,6 +5,7 @@
 #include "matmux/error.hpp"
 #include "matmux/hooks.hpp"
 #include "matmux/options.hpp"
+#include "matmux/pack.hpp"
 #include "matmux/plan.hpp"
 #include "matmux/precompile.hpp"
 #include "matmux/quantize.hpp"

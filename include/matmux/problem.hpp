@@ -52,6 +52,9 @@ struct Problem {
     return packed(m, n, k, input, EpilogueOps{.out = output});
   }
 
+  /// The same problem with a weight from pack().
+  [[nodiscard]] Problem with(const Packing& weight) const;
+
   /// Checks a call's arguments as matmul() does, and describes it. `lambdas` is for hooks that are not in
   /// `options`.
   static Problem of(const ConstView& c, const ConstView& a, const ConstView& b, const Options& options = {},
@@ -61,7 +64,8 @@ struct Problem {
   [[nodiscard]] bool is_gated() const { return ops.activation == Activation::swiglu; }
   [[nodiscard]] std::int64_t c_cols() const { return is_gated() ? n / 2 : n; }
   [[nodiscard]] Mainloop mainloop() const {
-    return {a, b, is_gated(), fast_accum && is_fp8(a.type) && !block_scaled(), tf32 && a.type == DType::f32};
+    return {a, b, is_gated(), fast_accum && is_fp8(a.type) && !block_scaled() && !b.packing.is_packed(),
+            tf32 && a.type == DType::f32 && !b.packing.is_packed()};
   }
 
   bool operator==(const Problem&) const = default;

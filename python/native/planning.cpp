@@ -38,6 +38,7 @@ tools::ProblemForm form_from(std::string_view operation, const nb::kwargs& form)
             name_of(dtype_from(operation, name, value));
     } else if (!(read("scales", problem_form.scales) || read("bias", problem_form.has_bias) ||
                  read("residual", problem_form.has_residual) || read("activation", problem_form.activation) ||
+                 read("weights", problem_form.weights) || read("group", problem_form.group) ||
                  read("b_kn", problem_form.b_is_k_by_n) || read("fast_accum", problem_form.fast_accum) ||
                  read("tf32", problem_form.tf32) || read("split_k", problem_form.split_k) ||
                  read("config", problem_form.config))) {

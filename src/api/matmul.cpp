@@ -46,6 +46,8 @@ std::shared_ptr<const Launcher> Context::State::launcher(const Problem& problem,
   });
 }
 
+Backend& detail::backend_of(const Context& context) { return *context.state_->backend; }
+
 void detail::matmul(const View& c, const ConstView& a, const ConstView& b, const Context& context,
                     const Options& options, const ErasedHooks* hooks) {
   if (hooks != nullptr) check_lambdas(*hooks, context.device());

@@ -72,7 +72,7 @@ std::size_t precompile(const Device& device, std::span<const Problem> problems,
   const Toolchain toolchain = toolchain_for(device);
   const auto add = [&](const Problem& problem) {
     const jit::KernelSources sources = toolchain.sources(problem, plan(problem, device), device);
-    for (const std::optional<jit::Source>& source : {sources.repack, sources.product, sources.reducer}) {
+    for (const std::optional<jit::Source>& source : sources.all()) {
       if (source) distinct.try_emplace(source->text, *source);
     }
   };

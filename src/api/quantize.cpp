@@ -13,7 +13,8 @@ void check_arguments(const View& q, const View& scale, const ConstView& x, const
   const Argument input{"quantize", "x", x};
   const Argument weight{"quantize", "norm_weight", options.norm_weight.value_or(ConstView{})};
   for (const Argument& argument : {values, scales, input, weight}) argument.require_addressable();
-  if (options.prefetch) Argument{"quantize", "prefetch", *options.prefetch}.require_addressable();
+  if (options.prefetch)
+    Argument{"quantize", "prefetch", *options.prefetch}.require_addressable(Takes::batch_or_packed);
   values.require_type({DType::e4m3, DType::e5m2, DType::e4m3fnuz, DType::e5m2fnuz, DType::i8});
   scales.require_type({DType::f32});
   for (const Argument& argument : {input, weight})
@@ -60,7 +61,7 @@ void quantize(const View& q, const View& scale, const ConstView& x, const Contex
                           .norm_weight = weight.type,
                           .is_aligned = x.cols % 8 == 0 && has_rows_aligned_to(x, 16) &&
                                         has_rows_aligned_to(weight, 16) && has_rows_aligned_to(q, 8)};
-  context.state_->backend->quantize({q, scale, x, options, form});
+  detail::backend_of(context).quantize({q, scale, x, options, form});
 }
 
 }  // namespace matmux

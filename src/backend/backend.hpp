@@ -5,6 +5,8 @@
 #include <string>
 
 #include "backend/call.hpp"
+#include "matmux/device/common/pack_passes.hpp"
+#include "support/fail.hpp"
 
 namespace matmux {
 
@@ -28,6 +30,12 @@ class Backend {
   }
 
   virtual void quantize(const QuantizeCall& call) = 0;
+
+  /// Enqueues a pass of packing or unpacking. A back end that has no packed weights leaves this as it is.
+  virtual void pack(PackPass /*pass*/, const PackParams& /*params*/, Stream /*stream*/) {
+    fail(ErrorKind::type, "pack: {} takes no packed weights; use Context({{.device = \"cpu\"}})",
+         device().name);
+  }
 
   // As in Context.
   virtual Buffer allocate(std::size_t bytes) = 0;

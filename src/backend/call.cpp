@@ -1,5 +1,8 @@
 #include "backend/call.hpp"
 
+#include <cmath>
+
+#include "plan/packing.hpp"
 #include "support/fail.hpp"
 
 namespace matmux {
@@ -15,7 +18,21 @@ ScaleParam scale_param(const Scale& scale, bool is_block_scaled, std::int64_t Co
              : ScaleParam{static_cast<const float*>(scale.tensor->data), (*scale.tensor).*stride, 1};
 }
 
+/// What the epilogue has left to do for a packed weight: to undo its factor, and to apply NVFP4's global
+/// scale.
+ScaleParam packed_scale(const PackedMatrix& weight, const Problem& problem) {
+  return {problem.ops.channel_scale ? reinterpret_cast<const float*>(weight.tail()) : nullptr, 1,
+          1 / weight.factor};
+}
+
 }  // namespace
+
+PackedMatrix Call::packed_matrix() const {
+  if (!b.is_packed()) return {};
+  PackedMatrix matrix = PackedMatrix::at(b.data, b.packed.packing, b.cols, b.rows);
+  matrix.factor = std::ldexp(1.0F, -decoding_for(b.packed, a.type).shift);
+  return matrix;
+}
 
 EpilogueParams Call::epilogue(const Problem& problem) const {
   return {.ops = problem.ops,
@@ -23,7 +40,9 @@ EpilogueParams Call::epilogue(const Problem& problem) const {
           .n = static_cast<int>(c.cols),
           .c = strided(c),
           .scale_a = scale_param(options.scale_a, problem.a.block_scaled, &ConstView::row_stride),
-          .scale_b = scale_param(options.scale_b, problem.b.block_scaled, &ConstView::col_stride),
+          .scale_b = b.is_packed()
+                         ? packed_scale(packed_matrix(), problem)
+                         : scale_param(options.scale_b, problem.b.block_scaled, &ConstView::col_stride),
           .out_scale = scale_param(options.out_scale, false, &ConstView::row_stride),
           .bias = strided(options.bias.value_or(ConstView{})),
           .residual = strided(options.residual.value_or(ConstView{}))};

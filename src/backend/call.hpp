@@ -22,6 +22,8 @@ struct Call {
 
   [[nodiscard]] EpilogueParams epilogue(const Problem& problem) const;
   [[nodiscard]] BlockScales block_scales(const Problem& problem) const;
+  /// Empty unless b is packed.
+  [[nodiscard]] PackedMatrix packed_matrix() const;
 
   /// Scratch memory from the caller's allocator. Null if there is none, or if `bytes` is zero.
   [[nodiscard]] Buffer callers_scratch(std::int64_t bytes) const;

@@ -27,7 +27,7 @@ BufferParams buffer_params(const Options& options) {
 /// About what the memory delivers between the end of one product and the start of the next.
 Prefetch start_of(const ConstView& lines) {
   constexpr std::int64_t wanted_bytes = 4 << 20;
-  if (lines.empty() || !has_rows_aligned_to(lines, 16)) return {};
+  if (lines.empty() || lines.is_packed() || !has_rows_aligned_to(lines, 16)) return {};
   const std::int64_t bytes =
       std::min(wanted_bytes / lines.rows, lines.cols * size_of(lines.type)) / 128 * 128;
   return {static_cast<const char*>(lines.data), lines.row_stride * size_of(lines.type),
@@ -39,7 +39,8 @@ Prefetch start_of(const ConstView& lines) {
 Prepared::Prepared(Problem of, Plan by, const jit::KernelSources& sources, const LoadKernel& load)
     : problem(std::move(of)),
       plan(std::move(by)),
-      repack(sources.repack ? load(*sources.repack) : nullptr),
+      repack_a(sources.repack_a ? load(*sources.repack_a) : nullptr),
+      repack_b(sources.repack_b ? load(*sources.repack_b) : nullptr),
       product(sources.product ? load(*sources.product) : nullptr),
       reducer(sources.reducer ? load(*sources.reducer) : nullptr) {
   plan.candidates = std::vector<Candidate>();
@@ -70,18 +71,18 @@ void Queue::require_on_device(std::string_view operation, std::string_view name,
        operation, name, view.data);
 }
 
-ConstView Queue::repack(const Prepared& prepared, const ConstView& lines, void* scratch) const {
-  const View packed{scratch, lines.type, lines.rows, lines.cols, prepared.plan.scratch.line_pitch};
+ConstView Queue::repack(Kernel kernel, const Plan& plan, const ConstView& lines, void* scratch) const {
+  const View packed{scratch, lines.type, lines.rows, lines.cols, plan.scratch.line_pitch};
   const std::int64_t tiles = ceil_div(lines.rows, simt::kRepackLines) *
                              ceil_div(lines.cols * size_of(lines.type), simt::kRepackBytes);
   const simt::RepackParams params{strided(lines), strided(packed), lines.rows, lines.cols};
-  enqueue(prepared.repack, {tiles, simt::kThreads}, &params, &kNoHooks);
+  enqueue(kernel, {tiles, simt::kThreads}, &params, &kNoHooks);
   return packed;
 }
 
 void Queue::multiply(const Prepared& prepared, const KernelInputs& inputs, const void* hooks) const {
   const Schedule& schedule = prepared.plan.schedule;
-  const simt::GeneralParams params{strided(inputs.a), strided(inputs.b),        inputs.scales,
+  const simt::GeneralParams params{strided(inputs.a), strided(inputs.b),        inputs.scales, inputs.packed,
                                    inputs.epilogue,   planes_of(prepared.plan), inputs.a.cols};
   enqueue(prepared.product, {schedule.blocks, schedule.threads, schedule.shared_bytes}, &params, hooks);
 }
@@ -100,8 +101,9 @@ void Queue::launch(const Prepared& prepared, const Call& call) const {
   const BufferParams buffers = buffer_params(options);
   const void* hooks = call.lambdas != nullptr ? call.lambdas->lambdas : &buffers;
   const EpilogueParams epilogue = call.epilogue(prepared.problem);
-  KernelInputs inputs{call.a,   call.b.transposed(), call.block_scales(prepared.problem),
-                      epilogue, options.pdl,         options.constant_b};
+  KernelInputs inputs{
+      call.a,      call.b.transposed(), call.block_scales(prepared.problem), call.packed_matrix(), epilogue,
+      options.pdl, options.constant_b};
 
   Buffer scratch = call.callers_scratch(plan.scratch.bytes());
   if (!scratch && plan.scratch.bytes() > 0) scratch = borrow(plan.scratch.bytes());
@@ -109,9 +111,9 @@ void Queue::launch(const Prepared& prepared, const Call& call) const {
   // The previous kernel may be the one that last used this memory, or the one that is filling it.
   if (scratch && inputs.pdl == Pdl::no_wait) inputs.pdl = Pdl::on;
   if (plan.scratch.a_bytes > 0)
-    inputs.a = repack(prepared, inputs.a, std::exchange(next, next + plan.scratch.a_bytes));
+    inputs.a = repack(prepared.repack_a, plan, inputs.a, std::exchange(next, next + plan.scratch.a_bytes));
   if (plan.scratch.b_bytes > 0) {
-    inputs.b = repack(prepared, inputs.b, std::exchange(next, next + plan.scratch.b_bytes));
+    inputs.b = repack(prepared.repack_b, plan, inputs.b, std::exchange(next, next + plan.scratch.b_bytes));
     inputs.constant_b = false;
   }
   if (prepared.reducer == nullptr) return multiply(prepared, inputs, hooks);
@@ -122,6 +124,20 @@ void Queue::launch(const Prepared& prepared, const Call& call) const {
       ceil_div(call.c.rows, simt::kReduceRows) * ceil_div(call.c.cols, simt::kReduceCols);
   const simt::ReduceParams params{{next, call.b.cols, 1}, planes_of(plan), epilogue};
   enqueue(prepared.reducer, {tiles, simt::kThreads}, &params, hooks);
+}
+
+void Queue::launch(Kernel pack, PackPass pass, const PackParams& params) const {
+  const std::pair<std::string_view, const void*> parts[] = {{"the weight", params.wide.first.data},
+                                                            {"codes", params.codes.first.data},
+                                                            {"scale", params.scale.first.data},
+                                                            {"zero", params.zero.first.data},
+                                                            {"global_scale", params.global_scale.first.data},
+                                                            {"the packed weight", params.units}};
+  for (const auto& [name, data] : parts) {
+    if (data != nullptr) require_on_device("pack", name, {data, DType::i8, 1, 1});
+  }
+  enqueue(pack, {ceil_div(params.matrices * params.items_per_matrix(pass), simt::kThreads), simt::kThreads},
+          &params, &kNoHooks);
 }
 
 void Queue::launch(const Quantizers::Passes& passes, const QuantizeCall& call, int units) const {

@@ -34,7 +34,8 @@ struct Grid {
 struct Prepared {
   Problem problem;
   Plan plan;
-  Kernel repack = nullptr;
+  Kernel repack_a = nullptr;
+  Kernel repack_b = nullptr;
   Kernel product = nullptr;
   Kernel reducer = nullptr;
 
@@ -48,6 +49,7 @@ struct KernelInputs {
   ConstView a;  ///< (M,K)
   ConstView b;  ///< (N,K)
   BlockScales scales;
+  PackedMatrix packed;
   EpilogueParams epilogue;
   Pdl pdl;
   bool constant_b;
@@ -79,6 +81,7 @@ class Queue {
 
   void launch(const Prepared& prepared, const Call& call) const;
   void launch(const Quantizers::Passes& passes, const QuantizeCall& call, int units) const;
+  void launch(Kernel pack, PackPass pass, const PackParams& params) const;
 
   /// Enqueues the family's kernel. This one is for those that take simt::GeneralParams.
   virtual void multiply(const Prepared& prepared, const KernelInputs& inputs, const void* hooks) const;
@@ -98,7 +101,7 @@ class Queue {
   void require_on_device(std::string_view operation, std::string_view name, const ConstView& view) const;
 
  private:
-  ConstView repack(const Prepared& prepared, const ConstView& lines, void* scratch) const;
+  ConstView repack(Kernel kernel, const Plan& plan, const ConstView& lines, void* scratch) const;
 };
 
 }  // namespace matmux

@@ -33,7 +33,7 @@ struct Hooks : BufferParams {{
 Source product_source(const Plan& plan, const Dialect& dialect) {
   const Problem& p = plan.kernel_problem;
   const std::string name = fmt::format("{}-{}-{}", name_of(Config{plan.config.family, plan.config.tiling}),
-                                       name_of(p.a.type), name_of(p.ops.out));
+                                       tuning_kind(plan.spec.loop), name_of(p.ops.out));
   const KernelSource& kernel = rules_of(plan.config.family).source;
   return instantiate(name, kernel.header, fmt::format("{}<{}>", kernel.name, source_text(plan.spec)), p.hooks,
                      dialect);
@@ -60,10 +60,12 @@ void {4}(const {5} Kernel::Params params, const {5} Hooks hooks) {{ Kernel::run(
 
 KernelSources kernel_sources(const Problem& problem, const Plan& plan, const Dialect& dialect) {
   KernelSources sources;
-  if (plan.scratch.a_bytes + plan.scratch.b_bytes > 0) {
-    sources.repack = instantiate("repack", "simt/repack.cuh",
-                                 fmt::format("simt::Repack<u{}>", 8 * size_of(problem.a.type)), {}, dialect);
-  }
+  const auto repack = [&](const Operand& operand) {
+    return instantiate("repack", "simt/repack.cuh",
+                       fmt::format("simt::Repack<u{}>", 8 * size_of(operand.type)), {}, dialect);
+  };
+  if (plan.scratch.a_bytes > 0) sources.repack_a = repack(problem.a);
+  if (plan.scratch.b_bytes > 0) sources.repack_b = repack(problem.b);
   if (!plan.kernel_problem.hooks.are_compiled) sources.product = product_source(plan, dialect);
   if (plan.config.planes > 0 && !problem.hooks.are_compiled) {
     const std::string kernel =
@@ -72,6 +74,10 @@ KernelSources kernel_sources(const Problem& problem, const Plan& plan, const Dia
     sources.reducer = instantiate("reduce", "simt/reduce.cuh", kernel, problem.hooks, dialect);
   }
   return sources;
+}
+
+Source pack_source(PackPass pass, const Dialect& dialect) {
+  return instantiate("pack", "simt/pack.cuh", fmt::format("simt::Pack<{}>", source_text(pass)), {}, dialect);
 }
 
 std::vector<Source> quantize_sources(const Quantization& q, const Dialect& dialect) {

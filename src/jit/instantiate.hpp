@@ -1,10 +1,12 @@
 // The few lines that instantiate a kernel template for a call, in CUDA or in HIP.
 #pragma once
 
+#include <array>
 #include <optional>
 #include <string_view>
 
 #include "jit/compiler.hpp"
+#include "matmux/device/common/pack_passes.hpp"
 #include "matmux/device/common/quantize.hpp"
 #include "matmux/plan.hpp"
 
@@ -23,10 +25,14 @@ Source instantiate(std::string name, std::string_view header, std::string_view k
 
 /// Each is absent where the plan has no such pass, or where the caller's compiler made it, with the lambdas.
 struct KernelSources {
-  std::optional<Source> repack, product, reducer;
+  std::optional<Source> repack_a, repack_b, product, reducer;
+
+  [[nodiscard]] auto all() const { return std::array{repack_a, repack_b, product, reducer}; }
 };
 
 KernelSources kernel_sources(const Problem& problem, const Plan& plan, const Dialect& dialect);
+
+Source pack_source(PackPass pass, const Dialect& dialect);
 
 /// In the order of their launches.
 std::vector<Source> quantize_sources(const Quantization& form, const Dialect& dialect);

@@ -30,7 +30,7 @@ bool read_option(std::string_view word, Config& config) {
   if (word == "repack") return config.repack = true;
   return read_numbers(word, "stages", {&tiling.stages}) ||
          read_numbers(word, "cluster", {&tiling.cluster_m, &tiling.cluster_n}) ||
-         read_numbers(word, "split", {&tiling.split_k}) ||
+         read_numbers(word, "split", {&tiling.split_k}) || read_numbers(word, "slices", {&tiling.slices}) ||
          read_numbers(word, "blocks", {&tiling.blocks_per_sm}) ||
          read_numbers(word, "planes", {&config.planes});
 }
@@ -47,6 +47,7 @@ std::string name_of(const Config& config) {
   if (t.stages != 0) name += fmt::format("-stages{}", t.stages);
   if (t.cluster_m != 1 || t.cluster_n != 1) name += fmt::format("-cluster{}x{}", t.cluster_m, t.cluster_n);
   if (t.split_k != 1) name += fmt::format("-split{}", t.split_k);
+  if (t.slices != 1) name += fmt::format("-slices{}", t.slices);
   if (t.blocks_per_sm != 1) name += fmt::format("-blocks{}", t.blocks_per_sm);
   if (config.planes != 0) name += fmt::format("-planes{}", config.planes);
   if (config.repack) name += "-repack";
@@ -69,7 +70,8 @@ Config parse_config(std::string_view name) {
   for (const std::string_view word : std::span(words).subspan(2)) {
     if (!read_option(word, config)) {
       fail(ErrorKind::argument,
-           "config '{}': '{}' is none of swap, turns, stagesN, clusterMxN, splitN, blocksN, planesN and "
+           "config '{}': '{}' is none of swap, turns, stagesN, clusterMxN, splitN, slicesN, blocksN, planesN "
+           "and "
            "repack",
            name, word);
     }

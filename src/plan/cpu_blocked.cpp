@@ -60,7 +60,7 @@ FamilyRules cpu_blocked_rules() {
           .name = "cpu_blocked",
           .backend = "cpu",
           .runs_on = runs_on,
-          .features = {Feature::block_scales, Feature::gated},
+          .features = {Feature::block_scales, Feature::gated, Feature::packed_weights, Feature::mixed_types},
           .catalogue = tiles,
           .refusal = refusal,
           .k_tile = k_tile,

@@ -1,5 +1,6 @@
 #include "matmux/dtype.hpp"
 
+#include "matmux/pack.hpp"
 #include "support/fail.hpp"
 #include "support/text.hpp"
 
@@ -39,6 +40,12 @@ constexpr Spelling<Activation> kActivations[] = {
     {"gelu_tanh", Activation::gelu_tanh}, {"silu", Activation::silu}, {"swiglu", Activation::swiglu},
 };
 
+constexpr Spelling<Format> kFormats[] = {{"plain", Format::plain},
+                                         {"int4", Format::int4},
+                                         {"mxfp4", Format::mxfp4},
+                                         {"nvfp4", Format::nvfp4},
+                                         {"lossless", Format::lossless}};
+
 template <class Enum, std::size_t kCount>
 std::string_view spell(const Spelling<Enum> (&spellings)[kCount], Enum value, std::string_view what) {
   for (const auto& [name, known] : spellings) {
@@ -61,6 +68,8 @@ Enum parse(const Spelling<Enum> (&spellings)[kCount], std::string_view text, std
 
 std::string_view name_of(DType type) { return spell(kTypes, type, "type"); }
 std::string_view name_of(Activation activation) { return spell(kActivations, activation, "activation"); }
+std::string_view name_of(Format format) { return spell(kFormats, format, "format"); }
+Format parse_format(std::string_view name) { return parse(kFormats, name, "format"); }
 DType parse_dtype(std::string_view name) { return parse(kTypes, name, "type"); }
 Activation parse_activation(std::string_view name) { return parse(kActivations, name, "activation"); }
 

@@ -29,8 +29,12 @@ std::string_view feature_refusal(const FamilyRules& rules, const Mainloop& loop)
   // A new field of the main loop stops this from compiling, until it is either a feature or, like fast_accum
   // and tf32, a permission that a family may ignore.
   [[maybe_unused]] const auto& [a, b, gated, fast_accum, tf32] = loop;
-  const Need needs[] = {{loop.block_scaled(), Feature::block_scales, "the family takes no block scales"},
-                        {gated, Feature::gated, "the family takes no gated activation"}};
+  const Need needs[] = {
+      {loop.block_scaled(), Feature::block_scales, "the family takes no block scales"},
+      {gated, Feature::gated, "the family takes no gated activation"},
+      {b.packing.is_packed(), Feature::packed_weights, "the family takes no packed weights"},
+      {loop.decodes_b() && !b.packing.is_packed(), Feature::mixed_types,
+       "the family takes no 8-bit weights under 16-bit activations"}};
   for (const Need& need : needs) {
     if (need.is_present && std::ranges::find(rules.features, need.feature) == rules.features.end())
       return need.refusal;
@@ -45,11 +49,21 @@ Store store_of(const Config& config, const Problem& problem) {
 
 std::string_view backend_of(Family family) { return rules_of(family).backend; }
 
-std::vector<Config> catalogue(const Device& device) {
+std::vector<Config> catalogue(const Device& device, const Mainloop& loop) {
   std::vector<Config> configs;
   for (const FamilyRules& rules : families()) {
     if (!rules.runs_on(device)) continue;
-    for (const Tiling& tiling : rules.catalogue) configs.push_back({rules.family, tiling});
+    const bool has_its_own = loop.decodes_b() && !rules.decoding_catalogue.empty();
+    for (const Tiling& tiling : has_its_own ? rules.decoding_catalogue : rules.catalogue)
+      configs.push_back({rules.family, tiling});
+  }
+  return configs;
+}
+
+std::vector<Config> catalogue(const Device& device) {
+  std::vector<Config> configs = catalogue(device, {});
+  for (const Config& config : catalogue(device, {.a = {DType::bf16}})) {
+    if (std::ranges::find(configs, config) == configs.end()) configs.push_back(config);
   }
   return configs;
 }

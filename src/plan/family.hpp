@@ -10,7 +10,7 @@ namespace matmux {
 
 /// What a main loop may have beyond a plain product. A family serves a feature only once it lists it, so a
 /// new feature starts out refused everywhere, by name.
-enum class Feature { block_scales, gated };
+enum class Feature { block_scales, gated, packed_weights, mixed_types };
 
 /// A family's kernel: a class template that takes one KernelSpec.
 struct KernelSource {
@@ -28,6 +28,8 @@ struct FamilyRules {
   bool (*runs_on)(const Device&);
   std::vector<Feature> features;
   std::vector<Tiling> catalogue;
+  /// Takes the place of `catalogue` for a b that is decoded, unless it is empty.
+  std::vector<Tiling> decoding_catalogue{};
   /// Why a tiling cannot serve a problem, or nothing if it can. It must cope with any tiling that a user
   /// forces.
   std::string_view (*refusal)(const Tiling&, const Problem&);
@@ -58,6 +60,9 @@ const FamilyRules& rules_of(Family family);
 
 /// Names a feature of the main loop that the family has not opted into, if there is one.
 std::string_view feature_refusal(const FamilyRules& rules, const Mainloop& loop);
+
+/// The part of a device's catalogue that is meant for such a main loop.
+std::vector<Config> catalogue(const Device& device, const Mainloop& loop);
 
 Store store_of(const Config& config, const Problem& problem);
 

@@ -37,10 +37,14 @@ Problem kernel_problem(const Config& config, const Problem& problem) {
 }
 
 Scratch scratch_for(const Config& config, const Problem& p) {
-  const std::int64_t pitch = round_up(p.k * size_of(p.a.type), 128);
-  return {.line_pitch = pitch / size_of(p.a.type),
-          .a_bytes = repacks(config, p.a) ? rounded_bytes(double(p.m) * double(pitch)) : 0,
-          .b_bytes = repacks(config, p.b) ? rounded_bytes(double(p.n) * double(pitch)) : 0,
+  const std::int64_t pitch = round_up(p.k, 128 / size_of(p.b.packing.is_packed() ? p.a.type : p.b.type));
+  const auto bytes = [&](const Operand& operand, std::int64_t lines) {
+    return repacks(config, operand) ? rounded_bytes(double(lines) * double(pitch) * size_of(operand.type))
+                                    : 0;
+  };
+  return {.line_pitch = pitch,
+          .a_bytes = bytes(p.a, p.m),
+          .b_bytes = bytes(p.b, p.n),
           .plane_bytes = rounded_bytes(4.0 * config.planes * double(p.m) * double(p.n))};
 }
 

@@ -40,7 +40,7 @@ class Planner {
   [[nodiscard]] std::vector<Candidate> rank() const {
     const bool may_repack = !reads_any_layout(device_) && has_unaligned_operand();
     std::vector<Candidate> candidates;
-    for (Config config : catalogue(device_)) {
+    for (Config config : catalogue(device_, problem_.mainloop())) {
       for (int repack = 0; repack <= (may_repack ? 1 : 0); ++repack) {
         config.repack = repack != 0;
         if (!candidates.emplace_back(assess(reaching_hooks(config))).refusal.empty()) continue;

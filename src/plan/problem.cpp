@@ -4,6 +4,8 @@
 #include <cctype>
 
 #include "matmux/device/common/hooks.hpp"
+#include "matmux/pack.hpp"
+#include "plan/packing.hpp"
 #include "plan/validate.hpp"
 #include "support/fail.hpp"
 
@@ -118,7 +120,24 @@ void note_epilogue(Problem& problem, const ConstView& c, const ConstView& a, con
   }
 }
 
+void note_packed(Problem& problem, const ConstView& b, const Options& options) {
+  if (b.row_stride != 1)
+    fail(ErrorKind::argument, "matmul: a packed weight is (N,K), and must be passed transposed");
+  if (!options.scale_b.is_one())
+    fail(ErrorKind::argument, "matmul: a packed weight has its own scales, but scale_b was given too");
+  problem = problem.with(b.packed.packing);
+  problem.b.type = decoding_for(b.packed, problem.a.type).type;
+}
+
 }  // namespace
+
+Problem Problem::with(const Packing& weight) const {
+  if (!weight.is_packed()) return *this;
+  Problem problem = *this;
+  problem.b = {.type = a.type, .packing = weight};
+  problem.ops.channel_scale = weight.format == Format::nvfp4;  // its global scale
+  return problem;
+}
 
 Problem Problem::packed(std::int64_t m, std::int64_t n, std::int64_t k, DType input, const EpilogueOps& ops,
                         bool b_is_k_by_n) {
@@ -150,7 +169,8 @@ Problem Problem::of(const ConstView& c, const ConstView& a, const ConstView& b, 
   output.require_distinct_elements();
   const auto check_input = [&](std::string_view name, const ConstView& view) {
     const Argument input{"matmul", name, view};
-    input.require_addressable();
+    input.require_addressable(&view == &b ? Takes::batch_or_packed : Takes::matrix);
+    input.require_batch(1);
     if (!options.residual || &view != &*options.residual || !is_same(view, c))
       output.require_apart_from(input);
   };
@@ -163,13 +183,15 @@ Problem Problem::of(const ConstView& c, const ConstView& a, const ConstView& b, 
   problem.b = {b.type, layout_of(b.transposed())};
   note_alignment(problem, problem.hooks.has_sink ? ConstView{nullptr, DType::f32, c.rows, c.cols} : c);
   note_epilogue(problem, c, a, b, options);
+  if (b.is_packed()) note_packed(problem, b, options);
   validate(problem, "matmul");
   return problem;
 }
 
 std::string describe(const Problem& p) {
   std::string text = fmt::format("(M,N,K) = ({},{},{}), {} x {} -> {}", p.m, p.n, p.k, name_of(p.a.type),
-                                 name_of(p.b.type), name_of(p.ops.out));
+                                 p.b.packing.is_packed() ? name_of(p.b.packing.format) : name_of(p.b.type),
+                                 name_of(p.ops.out));
   const std::pair<bool, std::string_view> features[] = {
       {p.block_scaled(), "block scales"},
       {p.ops.token_scale, "token scales"},

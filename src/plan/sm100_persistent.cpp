@@ -60,6 +60,7 @@ std::string_view shape_refusal(const Tiling& t) {
     return "the tile's K must be 128, 256 or 512 bytes";
   if (t.stages != 0 || t.split_k != 1)
     return "the family sizes its own pipeline, and splits K only into planes";
+  if (t.slices != 1) return "the family takes no slices";
   if (t.turns) return "the family takes no turns: its stores overlap anyway";
   if (t.blocks_per_sm != 1 && (t.blocks_per_sm != 2 || blocks > 1 || cols > 32))
     return "only single blocks up to 32 wide can share an SM, two at a time";
@@ -125,7 +126,7 @@ Schedule schedule(const Config& config, const Problem& p, const Device& device) 
                              .store_rows = kWarpLanes,
                              .store_cols = g.subtile_cols(),
                              .raster_group = raster_group(t, p),
-                             .step_us = memory_step_us(t, blocks, b_lines, device)}};
+                             .step_us = memory_step_us(g.tile, blocks, b_lines, device)}};
 }
 
 /// A K step takes the longest of its instructions, its loads and its promotion. A tile's store hides behind

@@ -11,7 +11,9 @@ constexpr Tiling kTilings[] = {{.m = 128, .n = 128, .k = 128},
                                {.m = 64, .n = 64, .k = 64},
                                {.m = 16, .n = 64, .k = 128}};
 
-std::int64_t k_tile(const Tiling& t, const Problem& p) { return sm80::GeneralGeometry{t}.depth(p.a.type); }
+std::int64_t k_tile(const Tiling& t, const Problem& p) {
+  return sm80::GeneralGeometry{t}.depth(p.mainloop().multiplied_type());
+}
 
 std::int64_t tiles(const Config& config, const Problem& p) {
   return ceil_div(p.m, config.tiling.m) * ceil_div(p.n, config.tiling.n) * std::max(config.planes, 1);
@@ -24,6 +26,8 @@ std::string_view refusal(const Tiling& t, const Problem& p) {
   if (t.m == 128 && t.k == 128 && (p.a.layout != Layout::k_major || p.b.layout != Layout::k_major)) {
     return "so deep a step of unaligned operands does not fit in registers";
   }
+  if (t.m == 128 && p.b.packing.is_packed() && t.k != 128)
+    return "so shallow a step decodes every word twice";
   if (t.m == 128 && p.block_scaled()) return "the scaled sums do not fit in registers";
   return {};
 }
@@ -44,11 +48,13 @@ double estimate_us(const Config& config, const Schedule& schedule, const Problem
   constexpr double latency_us = 0.7;
   const Tiling& t = config.tiling;
   const auto depth = double(k_tile(t, p));
-  const double products_per_us = p.a.type == DType::f32 && !p.tf32
-                                     ? 150e3
-                                     : 1000e3 * 2 / size_of(sm80::GeneralGeometry::shared_type(p.a.type));
+  const double products_per_us =
+      p.mainloop().multiplied_type() == DType::f32 && !p.mainloop().tf32
+          ? 150e3
+          : 1000e3 * 2 / size_of(sm80::GeneralGeometry::shared_type(p.mainloop().multiplied_type()));
   const auto load_us = [&](const Operand& operand, int lines) {
-    const double elements_per_us = operand.layout == Layout::k_major   ? 60e3 / size_of(operand.type)
+    const double elements_per_us = operand.packing.is_packed()         ? 15e3 * depth / kHalfDepth
+                                   : operand.layout == Layout::k_major ? 60e3 / size_of(operand.type)
                                    : operand.layout == Layout::strided ? 8e3
                                                                        : 12e3;
     return lines * depth / elements_per_us;
@@ -70,7 +76,7 @@ FamilyRules sm80_general_rules() {
           .backend = "sm80",
           .source = {"sm80/general.cuh", "sm80::General"},
           .runs_on = runs_on,
-          .features = {Feature::block_scales, Feature::gated},
+          .features = {Feature::block_scales, Feature::gated, Feature::packed_weights, Feature::mixed_types},
           .catalogue = {std::begin(kTilings), std::end(kTilings)},
           .refusal = refusal,
           .blocks_per_unit = 3,

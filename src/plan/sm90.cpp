@@ -52,8 +52,8 @@ std::string_view shape_refusal(const Tiling& t, DType input) {
   }
   if (input == DType::i8 && cols > 32 && cols % 16 != 0)
     return "an integer wgmma wider than 32 is a multiple of 16";
-  if (t.k != kBlockBytes && t.k != 2 * kBlockBytes && t.k != 4 * kBlockBytes)
-    return "the tile's K must be 128, 256 or 512 bytes";
+  if (t.k != kBlockBytes && t.k != 2 * kBlockBytes && t.k != 4 * kBlockBytes && t.k != 8 * kBlockBytes)
+    return "the tile's K must be 128, 256, 512 or 1024 bytes";
   if (std::min({t.cluster_m, t.cluster_n, t.split_k}) < 1 ||
       1.0 * t.cluster_m * t.cluster_n * t.split_k > kLargestCluster) {
     return "a cluster, with its splits of K, holds from 1 to 8 blocks";
@@ -66,13 +66,14 @@ std::string_view shape_refusal(const Tiling& t, DType input) {
 std::string_view common_refusal(const Tiling& t, const Problem& p) {
   if (const std::string_view why = operand_refusal(p); !why.empty()) return why;
   if (const std::string_view why = shape_refusal(t, p.a.type); !why.empty()) return why;
+  const bool decodes = p.mainloop().decodes_b();
+  if (!decodes && t.slices != 1) return "only a b that is decoded takes slices";
+  if (const std::string_view why = decodes ? decoding_refusal(t, p) : ""; !why.empty()) return why;
   const Geometry g(t, p.mainloop());
-  const auto box_unit = [](const Operand& operand) {
-    return operand.layout == Layout::mn_major ? kChunkLines : kSwizzleRows;
-  };
-  if (t.m % (t.cluster_n * box_unit(p.a)) != 0 || t.n % (t.cluster_m * g.halves * box_unit(p.b)) != 0) {
-    return "each box that TMA loads must be a multiple of 8 lines, or of 64 for a transposed operand";
-  }
+  const int box_unit_of_a = p.a.layout == Layout::mn_major ? kChunkLines : kSwizzleRows;
+  if (t.m % (t.cluster_n * box_unit_of_a) != 0 || t.n % (t.cluster_m * g.halves * box_unit_of_b(p)) != 0)
+    return "each box that TMA loads must be a multiple of 8 lines: 16 where it is decoded, and 64 where it "
+           "is MN-major";
   return g.registers_needed() > g.consumer_registers() ? "the accumulators do not fit in registers" : "";
 }
 
@@ -83,6 +84,7 @@ int clusters_per_wave(const Geometry& g, const Device& device) {
 
 double estimate_us(const Config& config, const Schedule& schedule, double tail_us, const Problem& p,
                    const Device& device) {
+  if (p.mainloop().decodes_b()) return decoding_estimate_us(config, schedule, tail_us, p, device);
   const Tiling& t = config.tiling;
   const Geometry g(t, p.mainloop());
   const std::int64_t cluster_tiles = ceil_div(p.m, t.m * t.cluster_m) *

@@ -21,8 +21,18 @@ inline TmaSchedule tma_schedule(const Tiling& t, std::int64_t blocks, int box_n,
           .b_lines = box_n,
           .a_box = box_m(t, p) / t.cluster_n,
           .b_box = box_n / t.cluster_m / (p.is_gated() ? 2 : 1),
-          .step_us = memory_step_us(t, blocks, box_n, device)};
+          .step_us = memory_step_us({t, p.mainloop()}, blocks, box_n, device)};
 }
+
+/// What a tiling's box of b is a multiple of, in each half and each block's slice.
+inline int box_unit_of_b(const Problem& p) {
+  return p.mainloop().decodes_b() ? kUnitRows : p.b.layout == Layout::mn_major ? kChunkLines : kSwizzleRows;
+}
+
+// For a b that is decoded in registers. common_refusal() and estimate_us() turn to these.
+std::string_view decoding_refusal(const Tiling& t, const Problem& p);
+double decoding_estimate_us(const Config& config, const Schedule& schedule, double tail_us, const Problem& p,
+                            const Device& device);
 
 /// How many clusters make a wave.
 int clusters_per_wave(const Geometry& g, const Device& device);

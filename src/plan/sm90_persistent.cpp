@@ -56,12 +56,31 @@ std::vector<Tiling> make_catalogue() {
   return tilings;
 }
 
+/// The store's buffers decide how many of these stages there are.
+std::vector<Tiling> make_decoding_catalogue() {
+  std::vector<Tiling> tilings;
+  const auto add = [&](std::initializer_list<int> heights, int n, int cluster_n) {
+    for (const int m : heights)
+      tilings.push_back({.m = m, .n = n, .k = 256, .swap = true, .stages = 8, .cluster_n = cluster_n});
+  };
+  add({64, 96, 128, 160, 256}, 128, 1);
+  add({128, 160, 192, 208, 256}, 128, 2);
+  add({96, 128, 160}, 192, 1);
+  add({128, 160}, 192, 2);
+  add({96, 128, 144, 160}, 256, 1);
+  add({128, 160}, 256, 2);
+  tilings.push_back({.m = 128, .n = 256, .k = 256, .swap = true, .stages = 8, .cluster_m = 2});
+  return tilings;
+}
+
 std::string_view refusal(const Tiling& t, const Problem& p) {
   if (const std::string_view why = common_refusal(t, p); !why.empty()) return why;
   if (t.split_k != 1 || t.blocks_per_sm != 1) return "the family takes neither split nor blocks";
   if (t.turns && Geometry(t, p.mainloop()).promotes)
     return "a warpgroup that promotes needs another to fill its pauses";
-  if (t.swap && p.is_gated()) return "swapped, a gate and its up would be in different warps";
+  if (t.swap && p.is_gated() &&
+      (!Geometry(t, p.mainloop()).pairs_gate_with_up() || fastest_store(p) == Store::rows))
+    return "swapped, a gate and its up meet only in a tile that is 256 wide, with a staged store";
   if (p.hooks.has_sink && fastest_store(p) == Store::staged && !t.swap &&
       t.n % (p.is_gated() ? 32 : 16) != 0) {
     return "a sink takes its neighbours along N from blocks of 16 columns";
@@ -112,8 +131,9 @@ FamilyRules sm90_persistent_rules() {
           .backend = "sm90",
           .source = {"sm90/persistent.cuh", "sm90::Persistent"},
           .runs_on = runs_on,
-          .features = {Feature::block_scales, Feature::gated},
+          .features = {Feature::block_scales, Feature::gated, Feature::packed_weights, Feature::mixed_types},
           .catalogue = make_catalogue(),
+          .decoding_catalogue = make_decoding_catalogue(),
           .refusal = refusal,
           .store = [](const Config&, const Problem& p) { return fastest_store(p); },
           .schedule = schedule,

@@ -39,6 +39,36 @@ std::vector<Tiling> make_catalogue() {
   return tilings;
 }
 
+std::vector<Tiling> make_decoding_catalogue() {
+  std::vector<Tiling> tilings;
+  const auto add = [&](Tiling tiling, std::initializer_list<int> splits) {
+    tiling.swap = true;
+    for (const int split : splits) tilings.emplace_back(tiling).split_k = split;
+  };
+  for (const int m : {8, 16, 32}) {
+    add({.m = m, .n = 64, .k = 512, .blocks_per_sm = 2, .slices = 2}, {1, 2, 4});
+    add({.m = m, .n = 64, .k = 1024, .slices = 4}, {1, 2});
+    add({.m = m, .n = 128, .k = 256, .blocks_per_sm = 2}, {1, 2, 3, 4, 8});
+    add({.m = m, .n = 128, .k = 512, .blocks_per_sm = 2}, {1, 2, 4});
+    add({.m = m, .n = 128, .k = 512, .slices = 2}, {1, 2, 3});
+    add({.m = m, .n = 192, .k = 256}, {1, 2, 5});
+    add({.m = m, .n = 256, .k = 256}, {1, 2, 5});
+    add({.m = m, .n = 256, .k = 256, .blocks_per_sm = 2}, {1, 2, 4});
+  }
+  for (const int m : {64, 128}) {
+    add({.m = m, .n = 64, .k = 512, .slices = 2}, {1, 2});
+    add({.m = m, .n = 64, .k = 512, .cluster_n = 2, .slices = 2}, {1});
+    add({.m = m, .n = 64, .k = 256}, {1, 2});
+    add({.m = m, .n = 128, .k = 256}, {1, 2, 3, 4});
+    add({.m = m, .n = 192, .k = 256}, {1, 2, 3, 4, 5});
+    add({.m = m, .n = 256, .k = 256}, {1, 2, 5, 6});
+  }
+  add({.m = 64, .n = 128, .k = 512, .slices = 2}, {1, 2, 3});
+  add({.m = 64, .n = 64, .k = 256, .blocks_per_sm = 2}, {1, 2, 4});
+  add({.m = 256, .n = 128, .k = 256}, {1, 2, 3});
+  return tilings;
+}
+
 std::string_view refusal(const Tiling& t, const Problem& p) {
   if (const std::string_view why = common_refusal(t, p); !why.empty()) return why;
   if (t.stages != 0) return "the family sizes its own pipeline, and takes no stages";
@@ -62,7 +92,7 @@ Schedule schedule(const Config& config, const Problem& p, const Device& device) 
   const std::int64_t even_share = ceil_div(p.n, waves * clusters / tile_rows * t.cluster_n);
   const bool is_flexible = t.swap && p.b.layout == Layout::k_major;
   const int box =
-      is_flexible ? static_cast<int>(round_up(even_share, kSwizzleRows * t.cluster_m * g.halves)) : t.n;
+      is_flexible ? static_cast<int>(round_up(even_share, box_unit_of_b(p) * t.cluster_m * g.halves)) : t.n;
   const std::int64_t depth = split_depth(config, step_depth(t, p), p);
   const auto stages = static_cast<int>(min<std::int64_t>(g.most_stages(box), depth / step_depth(t, p)));
   const std::int64_t blocks = tile_rows * ceil_div(p.n, box * t.cluster_n) * g.cluster_size();
@@ -97,8 +127,9 @@ FamilyRules sm90_skinny_rules() {
           .backend = "sm90",
           .source = {"sm90/skinny.cuh", "sm90::Skinny"},
           .runs_on = runs_on,
-          .features = {Feature::block_scales, Feature::gated},
+          .features = {Feature::block_scales, Feature::gated, Feature::packed_weights, Feature::mixed_types},
           .catalogue = make_catalogue(),
+          .decoding_catalogue = make_decoding_catalogue(),
           .refusal = refusal,
           .k_tile = step_depth,
           .schedule = schedule,

@@ -14,7 +14,8 @@ double soft_max(std::initializer_list<double> limits, double sharpness) {
 std::string_view operand_refusal(const Problem& p) {
   constexpr std::int64_t largest_extent = kMaxExtent - 4096;      // so that a tile's far corner fits an int
   constexpr std::int64_t largest_output = std::int64_t{1} << 36;  // so that the count of blocks does
-  if (p.a.type == DType::f32 && !p.tf32) return "tensor cores have no exact FP32";
+  if (p.mainloop().multiplied_type() == DType::f32 && !p.mainloop().tf32)
+    return "tensor cores have no exact FP32";
   if (p.m == 0 || p.n == 0 || p.k == 0) return "the product is empty";
   for (const Operand& operand : {p.a, p.b}) {
     if (is_fnuz(operand.type)) return "the tensor cores read FP8 in the OCP formats, not FNUZ";

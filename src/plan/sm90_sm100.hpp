@@ -29,9 +29,9 @@ inline int box_m(const Tiling& t, const Problem& p) {
 double soft_max(std::initializer_list<double> limits, double sharpness);
 
 /// See TmaSchedule::step_us.
-inline double memory_step_us(const Tiling& t, std::int64_t blocks, int box_n, const Device& device) {
-  const std::int64_t running = min<std::int64_t>(blocks, std::int64_t{device.units} * t.blocks_per_sm);
-  return double(running * box_n * t.k) / memory_bytes_per_us(device);
+inline double memory_step_us(const StageGeometry& g, std::int64_t blocks, int box_n, const Device& device) {
+  const std::int64_t running = min<std::int64_t>(blocks, std::int64_t{device.units} * g.tiling.blocks_per_sm);
+  return double(running * g.b_bytes(box_n)) / memory_bytes_per_us(device);
 }
 
 }  // namespace matmux::sm90_sm100

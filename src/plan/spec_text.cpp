@@ -4,6 +4,7 @@
 
 #include <type_traits>
 
+#include "matmux/pack.hpp"
 #include "matmux/plan.hpp"
 #include "support/fail.hpp"
 #include "support/text.hpp"
@@ -25,6 +26,8 @@ std::string text_of(Activation activation) { return fmt::format("Activation::{}"
 MATMUX_ENUMERATORS(Layout, k_major, mn_major, k_major_unaligned, strided)
 MATMUX_ENUMERATORS(Store, rows, staged, staged_residual, staged_bytes, staged_words)
 MATMUX_ENUMERATORS(Specialization, none, linear, full)
+MATMUX_ENUMERATORS(Format, plain, int4, mxfp4, nvfp4, lossless)
+MATMUX_ENUMERATORS(PackPass, find_peak, quantize, lay_out, restore, count_exceptions, compress, copy, unpack)
 MATMUX_ENUMERATORS(Granularity, tensor, token, group)
 
 template <class... Values>
@@ -37,8 +40,9 @@ std::string initialiser(std::string_view type, std::string_view names, const Val
     return initialiser(#Struct, #__VA_ARGS__, __VA_ARGS__); \
   }
 
-MATMUX_FIELDS(Tiling, m, n, k, swap, stages, cluster_m, cluster_n, split_k, blocks_per_sm, turns)
-MATMUX_FIELDS(Operand, type, layout, block_scaled)
+MATMUX_FIELDS(Tiling, m, n, k, swap, stages, cluster_m, cluster_n, split_k, blocks_per_sm, turns, slices)
+MATMUX_FIELDS(Packing, format, scale_depth, scale_type, has_zeros)
+MATMUX_FIELDS(Operand, type, layout, block_scaled, packing)
 MATMUX_FIELDS(Mainloop, a, b, gated, fast_accum, tf32)
 MATMUX_FIELDS(EpilogueOps, out, token_scale, channel_scale, has_bias, bias, activation, has_residual,
               residual, has_out_scale, vectorized)
@@ -56,6 +60,7 @@ std::string initialiser(std::string_view type, std::string_view names, const Val
 
 }  // namespace
 
+std::string source_text(PackPass pass) { return text_of(pass); }
 std::string source_text(DType type) { return text_of(type); }
 std::string source_text(const EpilogueOps& ops) { return text_of(ops); }
 std::string source_text(const KernelSpec& spec) { return text_of(spec); }
@@ -67,8 +72,14 @@ std::string tuning_kind(const Mainloop& loop) {
   // Layouts, gates and TF32 are left out: a config that they rule out is passed over, and the rest keep their
   // order.
   [[maybe_unused]] const auto& [a, b, gated, fast_accum, tf32] = loop;
-  [[maybe_unused]] const auto& [type, layout, block_scaled] = a;
-  return fmt::format("{}{}", name_of(type), loop.block_scaled() ? "-block" : "");
+  [[maybe_unused]] const auto& [type, layout, block_scaled, packing] = b;
+  [[maybe_unused]] const auto& [format, scale_depth, scale_type, has_zeros] = packing;
+  std::string kind(name_of(a.type));
+  if (loop.decodes_b()) kind.append("-").append(packing.is_packed() ? name_of(format) : name_of(type));
+  if (format == Format::int4 && scale_depth != kUnitDepth) kind += fmt::format("-g{}", scale_depth);
+  if (loop.block_scaled()) kind += "-block";
+  if (fast_accum) kind += "-fast_accum";
+  return kind;
 }
 
 }  // namespace matmux

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "matmux/device/common/kernel_spec.hpp"
+#include "matmux/device/common/pack_passes.hpp"
 #include "matmux/device/common/quantize.hpp"
 
 namespace matmux {
@@ -12,6 +13,7 @@ namespace matmux {
 // C++ expressions for these values, with designated initialisers. They become template arguments in a
 // kernel's source, and so part of its key in the cache.
 std::string source_text(DType type);
+std::string source_text(PackPass pass);
 std::string source_text(const EpilogueOps& ops);
 std::string source_text(const KernelSpec& spec);
 std::string source_text(const Quantization& form);

@@ -1,5 +1,6 @@
 #include "matmux/tuning.hpp"
 
+#include "plan/spec_text.hpp"
 #include "support/embedded.hpp"
 #include "support/text.hpp"
 
@@ -17,12 +18,7 @@ DType twin_of(DType type) {
 
 }  // namespace
 
-std::string TuningRow::kind_of(const Problem& problem) {
-  std::string kind(name_of(problem.a.type));
-  if (problem.block_scaled()) kind += "-block";
-  if (problem.mainloop().fast_accum) kind += "-fast_accum";
-  return kind;
-}
+std::string TuningRow::kind_of(const Problem& problem) { return tuning_kind(problem.mainloop()); }
 
 bool TuningRow::covers(const Problem& p, const Device& on) const {
   if (n != p.n || k != p.k || p.m < m_min || m_max < p.m || !equal_ignoring_case(device, on.name))

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "matmux/pack.hpp"
 #include "plan/overlap.hpp"
 #include "support/fail.hpp"
 
@@ -29,12 +30,33 @@ ScaleForm form_of(const Scale& scale, std::string_view name, Shape per_line, std
        shape.second);
 }
 
-void validate_types(const Problem& p, std::string_view operation) {
-  if (p.a.type == DType::i32 || (p.a.type != p.b.type && !(is_fp8(p.a.type) && is_fp8(p.b.type)))) {
+void validate_plain(const Problem& p, std::string_view operation) {
+  const bool is_weight_only = size_of(p.a.type) == 2 && size_of(p.b.type) == 1;
+  if (p.a.type == DType::i32 ||
+      (p.a.type != p.b.type && !(is_fp8(p.a.type) && is_fp8(p.b.type)) && !is_weight_only)) {
     fail(ErrorKind::type,
-         "{}: a and b must both be FP8, or have one type of bf16, f16, f32 and i8, but a is {} and b is {}",
+         "{}: a and b must both be FP8, or have one type of bf16, f16, f32 and i8, or be a 16-bit a with an "
+         "8-bit b, but a is {} and b is {}",
          operation, name_of(p.a.type), name_of(p.b.type));
   }
+}
+
+void validate_packed(const Problem& p, std::string_view operation) {
+  const Packing& packing = p.b.packing;
+  const DType a = p.a.type;
+  if (packing.format == Format::lossless && a != DType::bf16)
+    fail(ErrorKind::type, "{}: a lossless weight takes a in bf16, but a is {}", operation, name_of(a));
+  const bool takes_fp8 = packing.format == Format::int4 && packing.scale_depth == kUnitDepth;
+  if (a != DType::bf16 && a != DType::f16 && a != DType::f32 && !(a == DType::e4m3 && takes_fp8)) {
+    fail(ErrorKind::type,
+         "{}: a packed weight takes a in bf16, f16 or f32, or in e4m3 if it is int4 in groups of 128, but a "
+         "is {} and b is {} in groups of {}",
+         operation, name_of(a), name_of(packing.format), packing.scale_depth);
+  }
+}
+
+void validate_types(const Problem& p, std::string_view operation) {
+  p.b.packing.is_packed() ? validate_packed(p, operation) : validate_plain(p, operation);
   if (p.ops.out == DType::i8 || (p.ops.out == DType::i32 && p.a.type != DType::i8)) {
     fail(ErrorKind::type, "{}: c must be a floating-point type, or i32 for i8 inputs, but it is {} for {}",
          operation, name_of(p.ops.out), name_of(p.a.type));
@@ -51,7 +73,22 @@ void validate_types(const Problem& p, std::string_view operation) {
 
 }  // namespace
 
-void Argument::require_addressable() const {
+void Argument::require_addressable(Takes takes) const {
+  if (takes == Takes::matrix) require_batch(1);
+  if (view.batch < 0 || view.batch > kMaxExtent)
+    fail(ErrorKind::argument, "{}: a batch must have from 0 to {} matrices, but {} has {}", operation,
+         kMaxExtent, name, view.batch);
+  if (view.is_packed()) {
+    if (takes != Takes::batch_or_packed)
+      fail(ErrorKind::type, "{}: {} cannot be a packed weight", operation, name);
+    const ConstView lines = view.col_stride == 1 ? view : view.transposed();
+    if (lines.rows != view.packed.n || lines.cols != view.packed.k ||
+        reinterpret_cast<std::uintptr_t>(view.data) % 16 != 0) {
+      fail(ErrorKind::argument,
+           "{}: a packed weight must be whole, and aligned to 16 bytes, but {} is ({},{}) of ({},{}), at {}",
+           operation, name, lines.rows, lines.cols, view.packed.n, view.packed.k, view.data);
+    }
+  }
   if (std::min(view.rows, view.cols) < 0 || std::max(view.rows, view.cols) > kMaxExtent) {
     fail(ErrorKind::argument, "{}: extents must be from 0 to {}, but {} is ({},{})", operation, kMaxExtent,
          name, view.rows, view.cols);
@@ -68,11 +105,19 @@ void Argument::require_addressable() const {
   const auto reach = [](std::int64_t extent, std::int64_t stride) {
     return double(extent - 1) * std::abs(double(stride));
   };
-  if ((reach(view.rows, view.row_stride) + reach(view.cols, view.col_stride)) * size_of(view.type) >
+  if ((reach(view.rows, view.row_stride) + reach(view.cols, view.col_stride) +
+       reach(view.batch, view.batch_stride)) *
+          size_of(view.type) >
       kLargestSpan) {
     fail(ErrorKind::argument, "{}: {} must span less than 2^60 bytes, but it is ({},{}) with strides ({},{})",
          operation, name, view.rows, view.cols, view.row_stride, view.col_stride);
   }
+}
+
+void Argument::require_batch(std::int64_t batch) const {
+  if (view.batch != batch)
+    fail(ErrorKind::argument, "{}: {} must be a batch of {}, but it has {} matrices", operation, name, batch,
+         view.batch);
 }
 
 void Argument::require_shape(std::int64_t rows, std::int64_t cols) const {

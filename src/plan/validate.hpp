@@ -8,6 +8,9 @@
 
 namespace matmux {
 
+/// What an argument may be beyond one plain matrix.
+enum class Takes { matrix, batch, batch_or_packed };
+
 /// A view, and what to call it.
 struct Argument {
   std::string_view operation;
@@ -15,7 +18,8 @@ struct Argument {
   ConstView view;
 
   /// What holds of any view: its extents, its pointer, and that its offsets can be computed.
-  void require_addressable() const;
+  void require_addressable(Takes takes = Takes::matrix) const;
+  void require_batch(std::int64_t batch) const;
   void require_shape(std::int64_t rows, std::int64_t cols) const;
   void require_type(std::initializer_list<DType> allowed) const;
 

@@ -8,6 +8,7 @@
 #include <numeric>
 #include <random>
 
+#include "plan/packing.hpp"
 #include "support/fail.hpp"
 #include "support/parallel.hpp"
 
@@ -101,8 +102,12 @@ Workload::Workload(OperandPool& pool, const Problem& problem) : pool_(pool), pro
          describe(problem));
   }
   weight_pitch_ = round_up(n * k, kOperandAlignment);
-  copies_ = std::min(ceil_div(kRotatedBytes, weight_pitch_ * size_of(pool.type())), kMostCopies);
-  pool.reserve(2 * copies_ * weight_pitch_ + m * k);
+  const auto weight_bytes = static_cast<std::int64_t>(double(weight_pitch_) * bytes_per_element(problem.b));
+  copies_ = std::min(ceil_div(kRotatedBytes, weight_bytes), kMostCopies);
+  const bool is_narrow = problem.mainloop().decodes_b();
+  a_offset_ = (is_narrow ? 1 : 2 * copies_) * weight_pitch_;
+  pool.reserve(a_offset_ + m * k);
+  if (is_narrow) make_narrow_weights();
   c_ = context().allocate(m * problem.c_cols() * size_of(problem.ops.out));
   steps_ = make_steps();
 
@@ -112,25 +117,58 @@ Workload::Workload(OperandPool& pool, const Problem& problem) : pool_(pool), pro
              problem.b.layout == Layout::k_major || problem.b.layout == Layout::k_major_unaligned ? 64 : 8);
   const Operands first = operands(Side::ours, 0);
   const EpilogueOps& ops = problem.ops;
+  Buffer values;
+  ConstView lines = first.b.transposed();
+  if (lines.is_packed()) {
+    const DType type = problem.b.packing.format == Format::lossless ? DType::bf16 : DType::f32;
+    values = context().allocate(n * k * size_of(type));
+    unpack({values.get(), type, n, k}, lines, context());
+    lines = {values.get(), type, n, k};
+  }
+  const double scale = double{kScaleA} * (first.b.is_packed() ? 1 : kScaleB);
   std::vector<std::vector<double>> gates, ups;
   for (const std::int64_t col : sample_cols_) {
     interrupt();
-    gates.push_back(fetch_row(first.b.transposed(), col));
-    ups.push_back(problem.is_gated() ? fetch_row(first.b.transposed(), problem.c_cols() + col)
-                                     : gates.back());
+    gates.push_back(fetch_row(lines, col));
+    ups.push_back(problem.is_gated() ? fetch_row(lines, problem.c_cols() + col) : gates.back());
   }
   for (const std::int64_t row : sample_rows_) {
     const std::vector<double> a = fetch_row(first.a, row);
     const auto linear = [&](const std::vector<double>& column) {
-      return dot(a, column)
-          .times(ops.out == DType::i32 ? 1 : double{kScaleA} * kScaleB)
-          .plus(ops.has_bias ? kBias : 0);
+      return dot(a, column).times(ops.out == DType::i32 ? 1 : scale).plus(ops.has_bias ? kBias : 0);
     };
     for (std::size_t i = 0; i < gates.size(); ++i) {
       expected_.push_back(
           linear(gates[i]).activated(ops.activation, linear(ups[i])).plus(ops.has_residual ? kResidual : 0));
     }
   }
+}
+
+void Workload::make_narrow_weights() {
+  const Problem& p = problem_;
+  const Packing& packing = p.b.packing;
+  PackedWeight one;
+  if (packing.is_packed()) {
+    OperandPool wide(context(), packing.format == Format::int4 ? packing.scale_type : DType::bf16);
+    const bool is_in_pool = wide.type() == pool_.type();
+    if (!is_in_pool) wide.reserve(p.n * p.k);
+    one = pack((is_in_pool ? pool_ : wide).cut(0, p.n, p.k), packing.format, context(),
+               {.group = packing.format == Format::int4 ? std::optional<std::int64_t>(packing.scale_depth)
+                                                        : std::nullopt});
+  } else {
+    const bool is_k_by_n = p.b.layout == Layout::mn_major || p.b.layout == Layout::strided;
+    OperandPool bytes(context(), p.b.type);
+    bytes.reserve(p.n * p.k);
+    one = {context().allocate(p.n * p.k), std::size_t(p.n * p.k),
+           bytes.cut(0, is_k_by_n ? p.k : p.n, is_k_by_n ? p.n : p.k)};
+    context().upload(one.memory.get(), one.view.data, one.bytes);
+  }
+  narrow_pitch_ = round_up(static_cast<std::int64_t>(one.bytes), kOperandAlignment);
+  narrow_ = {context().allocate(2 * copies_ * narrow_pitch_), one.bytes, one.view};
+  narrow_.view.data = narrow_.memory.get();
+  for (std::int64_t copy = 0; copy < 2 * copies_; ++copy)
+    context().upload(static_cast<std::byte*>(narrow_.memory.get()) + copy * narrow_pitch_, one.memory.get(),
+                     one.bytes);
 }
 
 Options Workload::make_steps() {
@@ -151,11 +189,12 @@ Options Workload::make_steps() {
       p.block_scaled()
           ? constant(DType::f32, blocks, round_up(p.m, 4), kScaleA).transposed().block(0, 0, p.m, blocks)
           : constant(DType::f32, ops.token_scale ? p.m : 1, 1, kScaleA);
-  options.scale_b = constant(DType::f32, blocks,
-                             p.block_scaled()    ? ceil_div(p.n, kScaleBlock)
-                             : ops.channel_scale ? p.n
-                                                 : 1,
-                             kScaleB);
+  if (!p.b.packing.is_packed())
+    options.scale_b = constant(DType::f32, blocks,
+                               p.block_scaled()    ? ceil_div(p.n, kScaleBlock)
+                               : ops.channel_scale ? p.n
+                                                   : 1,
+                               kScaleB);
   if (ops.has_bias) options.bias = constant(ops.bias, 1, p.n, kBias);
   if (ops.has_residual) options.residual = constant(ops.residual, p.m, p.c_cols(), kResidual);
   return options;
@@ -163,11 +202,17 @@ Options Workload::make_steps() {
 
 Operands Workload::operands(Side side, std::int64_t copy) const {
   const Problem& p = problem_;
-  const std::int64_t weight = ((side == Side::peer ? copies_ : 0) + copy % copies_) * weight_pitch_;
+  const std::int64_t index = (side == Side::peer ? copies_ : 0) + copy % copies_;
   const bool is_k_by_n = p.b.layout == Layout::mn_major || p.b.layout == Layout::strided;
+  ConstView b = narrow_.view;
+  if (narrow_.memory) {
+    b.data = static_cast<const std::byte*>(b.data) + index * narrow_pitch_;
+  } else {
+    b = pool_.cut(index * weight_pitch_, is_k_by_n ? p.k : p.n, is_k_by_n ? p.n : p.k);
+  }
   return {.c = {c_.get(), p.ops.out, p.m, p.c_cols()},
-          .a = pool_.cut(2 * copies_ * weight_pitch_, p.m, p.k),
-          .b = is_k_by_n ? pool_.cut(weight, p.k, p.n) : pool_.cut(weight, p.n, p.k).transposed(),
+          .a = pool_.cut(a_offset_, p.m, p.k),
+          .b = is_k_by_n ? b : b.transposed(),
           .ops = steps_};
 }
 

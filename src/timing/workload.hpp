@@ -84,6 +84,7 @@ class Workload {
   [[nodiscard]] RecordedCalls record(const Product& product, Side side) const;
 
  private:
+  void make_narrow_weights();
   [[nodiscard]] Options make_steps();
   [[nodiscard]] std::vector<double> fetch_row(const ConstView& on_device, std::int64_t row) const;
 
@@ -91,7 +92,11 @@ class Workload {
   Problem problem_;
   std::int64_t weight_pitch_;
   std::int64_t copies_;
+  std::int64_t a_offset_;  ///< in the pool
   Buffer c_;
+  /// Where b is decoded, the pool has only the values that it was rounded from. Its copies are in `narrow_`.
+  PackedWeight narrow_;
+  std::int64_t narrow_pitch_ = 0;
   std::vector<Buffer> extras_;
   Options steps_;
   std::vector<std::int64_t> sample_rows_, sample_cols_;

@@ -3,14 +3,38 @@
 #include <algorithm>
 
 #include "support/fail.hpp"
+#include "support/text.hpp"
 
 namespace matmux::tools {
+
+namespace {
+
+Problem with_weights(Problem problem, const std::string& weights, std::optional<std::int64_t> group) {
+  for (const Format format : {Format::int4, Format::mxfp4, Format::nvfp4, Format::lossless}) {
+    const DType scale_type = size_of(problem.a.type) == 1 ? DType::bf16 : problem.a.type;
+    if (equal_ignoring_case(weights, name_of(format)))
+      return problem.with(packing_of(
+          format, group >= problem.k && format == Format::int4 ? std::nullopt : group, scale_type));
+  }
+  try {
+    const bool is_k_by_n = problem.b.layout == Layout::mn_major || problem.b.layout == Layout::strided;
+    const Operand b =
+        Problem::packed(problem.m, problem.n, problem.k, parse_dtype(weights), problem.ops, is_k_by_n).b;
+    problem.b = {b.type, b.layout, problem.b.block_scaled};
+    return problem;
+  } catch (const Error&) {
+    fail(ErrorKind::argument, "weights must be int4, mxfp4, nvfp4, lossless or an 8-bit type, but it is '{}'",
+         weights);
+  }
+}
+
+}  // namespace
 
 Problem ProblemForm::problem(std::int64_t m, std::int64_t n, std::int64_t k) const {
   if (scales != "tensor" && scales != "token" && scales != "channel" && scales != "block") {
     fail(ErrorKind::argument, "scales must be tensor, token, channel or block, but it is '{}'", scales);
   }
-  const DType input = dtype.empty() ? DType::e4m3 : parse_dtype(dtype);
+  const DType input = dtype.empty() ? (weights.empty() ? DType::e4m3 : DType::bf16) : parse_dtype(dtype);
   EpilogueOps ops{.token_scale = scales == "token",
                   .channel_scale = scales == "token" || scales == "channel",
                   .has_bias = has_bias,
@@ -29,7 +53,7 @@ Problem ProblemForm::problem(std::int64_t m, std::int64_t n, std::int64_t k) con
   packed.tf32 = tf32;
   packed.split_k = split_k;
   packed.config = forced();
-  return packed;
+  return weights.empty() ? packed : with_weights(packed, weights, group);
 }
 
 std::vector<Problem> ProblemForm::problems(std::span<const timing::Shape> shapes,

@@ -12,7 +12,7 @@ namespace matmux::tools {
 
 /// Types, steps and kernel choice, as the command line's flags and Python's keywords give them.
 struct ProblemForm {
-  std::string dtype{};  ///< e4m3 if empty
+  std::string dtype{};  ///< If it is empty: e4m3, or bf16 with `weights`.
   std::string out_dtype{};
   std::string activation = "none";
   bool fast_accum = false;
@@ -24,6 +24,9 @@ struct ProblemForm {
   bool has_bias = false;
   bool has_residual = false;
   bool b_is_k_by_n = false;
+  /// A packed format, or an 8-bit type under a 16-bit `dtype`. If it is empty, b has a's type.
+  std::string weights{};
+  std::optional<std::int64_t> group{};
 
   [[nodiscard]] Problem problem(std::int64_t m, std::int64_t n, std::int64_t k) const;
 

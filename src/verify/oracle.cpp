@@ -9,14 +9,14 @@
 namespace matmux::verify {
 namespace {
 
-struct Format {
+struct NumberFormat {
   int precision;
   int least_exponent;
   double largest;
   bool saturates;
 };
 
-Format format_of(DType type) {
+NumberFormat format_of(DType type) {
   switch (type) {
     case DType::e4m3: return {4, -6, 448, true};
     case DType::e5m2: return {3, -14, 57344, true};
@@ -91,6 +91,9 @@ Tolerance Tolerance::rounding(const Problem& p, bool short_accumulator, bool tru
   if (loop.tf32) accumulation += truncates_tf32 ? 0x1p-9 : 0x1p-10;
   if (short_accumulator && is_fp8(p.a.type))
     accumulation = 0x1p-10 * double(loop.fast_accum ? ceil_div(p.k, 128) : 1);
+  // Only an INT4 weight can have more bits than the type that it is decoded to.
+  if (p.b.packing.format == Format::int4 && p.b.type != DType::f32)
+    accumulation += p.b.type == DType::bf16 ? 0x1p-8 : 0x1p-11;
   return {p.ops.out, accumulation};
 }
 
@@ -98,7 +101,7 @@ Tolerance Tolerance::exact(DType output) { return {output, 0}; }
 
 std::optional<std::string> Tolerance::judge(double found, const Expected& expected, std::int64_t row,
                                             std::int64_t col) const {
-  const Format format = format_of(output_);
+  const NumberFormat format = format_of(output_);
   const bool is_exact = accumulation_ == 0;
   const double drift = is_exact ? 0 : accumulation_ * expected.magnitude + 0x1p-20 * expected.terms;
   const double farthest = std::abs(expected.value) + drift;

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 
 #include "plan/passes.hpp"
@@ -89,7 +90,55 @@ std::vector<Exercise> exercises(bool small) {
        0,
        true},
   };
+  const Packing int4 = packing_of(Format::int4);
+  all.insert(all.end(),
+             {{{.m = 13, .n = 296, .k = 8130, .a_type = bf16, .values = kIntegers, .packing = int4}, true},
+              {{.m = 267, .n = 410, .k = 4090, .a_type = bf16, .packing = int4}, true},
+              {{.m = 150,
+                .n = 280,
+                .k = 8100,
+                .values = kIntegers,
+                .scale_a = line,
+                .packing = packing_of(Format::int4, 128, f16, true)}},
+              {{.m = 70,
+                .n = 141,
+                .k = 4050,
+                .a_type = f16,
+                .bias = f16,
+                .residual = f16,
+                .packing = packing_of(Format::int4, 32, f32, true)}},
+              {{.m = 135,
+                .n = 416,
+                .k = 8100,
+                .a_type = bf16,
+                .bias = bf16,
+                .activation = Activation::swiglu,
+                .packing = packing_of(Format::mxfp4)}},
+              {{.m = 45,
+                .n = 264,
+                .k = 8100,
+                .a_type = f16,
+                .values = kIntegers,
+                .packing = packing_of(Format::nvfp4)},
+               false,
+               2},
+              {{.m = 140,
+                .n = 272,
+                .k = 8128,
+                .a_type = bf16,
+                .values = kIntegers,
+                .packing = packing_of(Format::lossless)}},
+              {{.m = 140,
+                .n = 264,
+                .k = 8100,
+                .a_type = bf16,
+                .b_type = e4m3,
+                .values = kIntegers,
+                .scale_b = line}},
+              {{.m = 20, .n = 264, .k = 8100, .a_type = f16, .b_type = i8, .scale_b = line}}});
   if (!small) {
+    all.push_back(
+        {{.m = 2100, .n = 4624, .k = 320, .a_type = bf16, .values = kIntegers, .packing = int4}, true});
     // Full boxes, several waves and several bands.
     all.push_back({{.m = 9, .n = 33000, .k = 2000, .values = kIntegers}, true});
     all.push_back({{.m = 2100, .n = 2312, .k = 700, .values = kIntegers}, true});
@@ -122,8 +171,15 @@ struct Entry {
 
 std::vector<Entry> entries_for(const Exercise& exercise, std::size_t number, const Trial& trial,
                                std::vector<Verdict>& verdicts, const Device& device) {
+  const std::vector<Config> every = catalogue(device), meant = catalogue(device, trial.problem().mainloop());
+  const auto is_among = [](const std::vector<Config>& configs, const Config& config) {
+    return std::ranges::find(configs, config) != configs.end();
+  };
   std::vector<Entry> entries;
   for (Verdict& verdict : verdicts) {
+    // A config that is meant for other main loops would be one more kernel to compile, which no plan uses.
+    const bool is_meant_for_others = !is_among(meant, verdict.config) && is_among(every, verdict.config);
+    if (is_meant_for_others) continue;
     const Config config{verdict.config.family, verdict.config.tiling, exercise.planes,
                         exercise.repack && !reads_any_layout(device)};
     Entry entry{&verdict, trial.problem({.config = exercise.is_for_every_config ? verdict.config : config})};
@@ -147,6 +203,7 @@ std::vector<Verdict> selftest(const Context& context, const std::vector<Config>&
 
   const std::vector<Exercise> all = exercises(small);
   for (std::size_t number = 0; number < all.size(); ++number) {
+    if (!supports_weight(context.device(), all[number].spec)) continue;
     Trial trial(context, with_supported_types(all[number].spec, context.device()));
     const std::vector<Entry> entries = entries_for(all[number], number, trial, verdicts, context.device());
     std::vector<Problem> problems(entries.size());

@@ -18,6 +18,12 @@ bool supports_types(const Device& device, DType input, DType output) {
                     device);
 }
 
+bool supports_weight(const Device& device, const Case& spec) {
+  const Problem problem =
+      Problem{.m = 256, .n = 256, .k = 256, .a = {spec.a_type}, .b = {spec.b_type}}.with(spec.packing);
+  return !problem.mainloop().decodes_b() || has_kernel(problem, device);
+}
+
 DType nearest_supported_input(DType wanted, const Device& device) {
   if (supports_types(device, wanted)) return wanted;
   std::optional<DType> narrowest;

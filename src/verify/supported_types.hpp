@@ -16,4 +16,7 @@ DType nearest_supported_input(DType wanted, const Device& device);
 /// The case, with each type that the device refuses replaced by one that it takes.
 Case with_supported_types(Case spec, const Device& device);
 
+/// Whether the device takes a case's b, if that is packed or narrower than a.
+bool supports_weight(const Device& device, const Case& spec);
+
 }  // namespace matmux::verify

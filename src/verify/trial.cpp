@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "support/parallel.hpp"
+#include "verify/random_codes.hpp"
 
 namespace matmux::verify {
 namespace {
@@ -18,15 +19,19 @@ Trial::Trial(const Context& context, const Case& spec)
       spec_(spec),
       random_(spec.seed),
       a_(draw(spec.a_type, spec.m, spec.k, spec.a)),
-      b_(draw(spec.b_type, spec.k, spec.n, spec.b)),
+      b_(spec.packing.is_packed()
+             ? MirroredMatrix(context, spec.packing.format == Format::lossless ? DType::bf16 : DType::f32,
+                              spec.k, spec.n, {.transposed = true})
+             : draw(spec.b_type, spec.k, spec.n, spec.b)),
       c_(context, spec.c_type, spec.m, spec.activation == Activation::swiglu ? spec.n / 2 : spec.n, spec.c,
          kGuardBytes) {
+  if (spec.packing.is_packed()) draw_packed();
   // Sums of a few units, where the activations curve.
-  const float unit = spec.a_type == DType::i8 && spec.values == Values::normal ? 1 / 64.0F : 0.25F;
+  const float unit = spec.b_type == DType::i8 && spec.values == Values::normal ? 1 / 64.0F : 0.25F;
   const std::int64_t k_blocks = ceil_div(spec.k, kScaleBlock);
   const bool by_block = spec.scale_b == Scaling::block;
   scale_a_ = draw_scale(spec.scale_a, spec.m, spec.scale_a == Scaling::block ? k_blocks : 1, unit);
-  scale_b_ = draw_scale(spec.scale_b, by_block ? k_blocks : 1,
+  scale_b_ = draw_scale(packed_ ? Scaling::none : spec.scale_b, by_block ? k_blocks : 1,
                         by_block ? ceil_div(spec.n, kScaleBlock) : spec.n, -unit);
   out_scale_ = draw_scale(spec.out_scale, 1, 1, 2);
   if (spec.bias) bias_ = draw(*spec.bias, 1, spec.n, spec.extras);
@@ -44,6 +49,23 @@ MirroredMatrix Trial::draw(DType type, std::int64_t rows, std::int64_t cols, con
     return spec_.values == Values::normal ? normal(random_) : static_cast<float>(integer(random_));
   });
   return drawn;
+}
+
+void Trial::draw_packed() {
+  const bool is_exact = spec_.values == Values::small_integers;
+  if (spec_.packing.format != Format::lossless) {
+    RandomCodes codes(context_, spec_.packing, spec_.group, spec_.n, spec_.k, is_exact, random_);
+    b_.fill([&](std::int64_t k, std::int64_t n) { return codes.value(n, k); });
+    packed_ = codes.pack(context_);
+    return;
+  }
+  // Zeros are exceptions. They are scattered, and one unit has too many for its header.
+  std::normal_distribution<float> normal;
+  b_.fill([&](std::int64_t k, std::int64_t n) {
+    if (random_() % 4000 == 0 || (k == 70 && n % 2 == 0 && n < 16)) return 0.0F;
+    return is_exact ? float(1 + random_() % 3) * (random_() % 2 == 0 ? 1.0F : -1.0F) : normal(random_);
+  });
+  packed_ = pack(b_.device().transposed(), Format::lossless, context_);
 }
 
 Trial::DrawnScale Trial::draw_scale(Scaling form, std::int64_t rows, std::int64_t cols, float size) {
@@ -121,11 +143,11 @@ Options Trial::complete(Options options) const {
 }
 
 Problem Trial::problem(const Options& options) const {
-  return Problem::of(c_.device(), a_.device(), b_.device(), complete(options));
+  return Problem::of(c_.device(), a_.device(), b_on_device(), complete(options));
 }
 
 void Trial::enqueue(const Options& options) const {
-  matmul(c_.device(), a_.device(), b_.device(), context_, complete(options));
+  matmul(c_.device(), a_.device(), b_on_device(), context_, complete(options));
 }
 
 void Trial::expect_mapped(const std::function<Expected(std::int64_t, std::int64_t, const Expected&)>& map) {

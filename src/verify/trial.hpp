@@ -34,6 +34,9 @@ struct Case {
   Placement c{};       ///< and the residual's
   Placement extras{};  ///< of the scales and the bias
   unsigned seed = 1;
+  /// With a format, b is packed, and b_type, scale_b and b's placement do not count.
+  Packing packing{};
+  std::int64_t group = packing.scale_depth;
 };
 
 /// Random arguments and the right answer, to hold any number of calls against, element by element.
@@ -77,6 +80,8 @@ class Trial {
   DrawnScale draw_scale(Scaling form, std::int64_t rows, std::int64_t cols, float size);
   MirroredMatrix draw(DType type, std::int64_t rows, std::int64_t cols, const Placement& placement,
                       std::int64_t guard_bytes = 0);
+  void draw_packed();
+  [[nodiscard]] ConstView b_on_device() const { return packed_ ? packed_->transposed() : b_.device(); }
   void work_out_answer();
   void reset_c();
 
@@ -84,6 +89,7 @@ class Trial {
   Case spec_;
   std::mt19937 random_;
   MirroredMatrix a_, b_, c_;
+  std::optional<PackedWeight> packed_;  ///< Where there is one, b_ holds its values.
   DrawnScale scale_a_, scale_b_, out_scale_;
   std::optional<MirroredMatrix> bias_, residual_;
   std::vector<Expected> expected_;

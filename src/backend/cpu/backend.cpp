@@ -36,6 +36,11 @@ class CpuBackend final : public Backend {
     cpu::quantize(call.form, call.params());
   }
 
+  void pack(PackPass pass, const PackParams& params, Stream stream) override {
+    refuse_stream(stream);
+    cpu::pack(pass, params);
+  }
+
   Buffer allocate(std::size_t bytes) override {
     void* memory = bytes <= PTRDIFF_MAX ? ::operator new(bytes, kAlignment, std::nothrow) : nullptr;
     if (memory == nullptr) fail(ErrorKind::device, "allocate: the CPU has no room for {} bytes", bytes);

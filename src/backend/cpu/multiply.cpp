@@ -44,7 +44,8 @@ class Product {
         params_(call.epilogue(problem)),
         scales_(call.block_scales(problem)),
         a_{call.a, scales_.a, 1, kScaleBlock},
-        b_{Piece{call.b.transposed(), scales_.b, kScaleBlock, kScaleBlock}.transposed()} {}
+        b_{Piece{call.b.transposed(), scales_.b, kScaleBlock, kScaleBlock, 0, 0, call.packed_matrix()}
+               .transposed()} {}
 
   void run() {
     const int64_t elements = config_.planes * problem_.m * problem_.n;

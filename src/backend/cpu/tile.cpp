@@ -150,8 +150,10 @@ void add_product_as(const View& tile, const Piece& a, const Piece& b, int64_t de
   // With few rows a panel of b is hardly reused, so it is kept short enough to stay in L1.
   constexpr int64_t unshared_depth = 16;
   const bool has_few_rows = tile.rows <= kMostDottedRows;
-  const bool takes_dots = has_few_rows && b.values.row_stride == 1 && dots_for(b.values.type, 1) != nullptr;
-  const int64_t step = std::min(has_few_rows && !takes_dots ? unshared_depth : depth, a.values.cols);
+  const bool takes_dots = has_few_rows && !b.values.is_packed() && b.values.row_stride == 1 &&
+                          dots_for(b.values.type, 1) != nullptr;
+  const int64_t step =
+      std::min(has_few_rows && !takes_dots && !b.values.is_packed() ? unshared_depth : depth, a.values.cols);
 
   thread_local ThreadScratch<float> panels;
   float* scratch =

@@ -13,6 +13,8 @@ struct Piece {
   Strided<const void> scales;  ///< of the whole operand, or null
   std::int64_t rows_a_scale, cols_a_scale;
   std::int64_t first_row = 0, first_col = 0;
+  PackedMatrix
+      packed{};  ///< The whole of a packed b, of which `values` then has only the shape and the form.
 
   [[nodiscard]] Piece block(std::int64_t row, std::int64_t col, std::int64_t rows, std::int64_t cols) const {
     return {values.block(row, col, rows, cols),
@@ -20,13 +22,18 @@ struct Piece {
             rows_a_scale,
             cols_a_scale,
             first_row + row,
-            first_col + col};
+            first_col + col,
+            packed};
   }
 
   [[nodiscard]] Piece transposed() const {
-    return {values.transposed(), {scales.data, scales.col_stride, scales.row_stride},
-            cols_a_scale,        rows_a_scale,
-            first_col,           first_row};
+    return {values.transposed(),
+            {scales.data, scales.col_stride, scales.row_stride},
+            cols_a_scale,
+            rows_a_scale,
+            first_col,
+            first_row,
+            packed};
   }
 };
 

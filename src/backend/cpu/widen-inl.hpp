@@ -163,7 +163,25 @@ inline void apply_scales(const Piece& piece, const Panel panel) {
   }
 }
 
+/// `piece` is (K,N), and starts at a multiple of 64 along K.
+inline void widen_packed(const Piece& piece, const Panel to) {
+  for (int64_t col = 0; col < piece.values.cols; ++col) {
+    for (int64_t k = 0; k < piece.values.rows; k += kHalfDepth) {
+      for (int pair = 0; pair < kPairs; ++pair) {
+        float weights[8];
+        piece.packed.decode(piece.values.packed.packing, piece.first_col + col, piece.first_row + k, pair,
+                            weights);
+        for (int i = 0; i < 8; ++i) {
+          if (const int64_t row = k + k_in_unit(pair, 0, i); row < piece.values.rows)
+            to.row(row)[col] = weights[i];
+        }
+      }
+    }
+  }
+}
+
 inline void widen(const Piece& piece, const Panel to) {
+  if (piece.values.is_packed()) return widen_packed(piece, to);
   with_input_type(piece.values.type, [](auto zero) { return &widen_as<decltype(zero)>; })(piece.values, to);
   apply_scales(piece, to);
 }

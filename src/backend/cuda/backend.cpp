@@ -94,6 +94,11 @@ class CudaBackend final : public Backend {
         .launch(quantizers_.get(call.form), call, device_.units);
   }
 
+  void pack(PackPass pass, const PackParams& params, Stream stream) override {
+    const CudaQueue queue(gpu_, stream, Pdl::off);
+    queue.launch(load_(jit::pack_source(pass, dialect(device_))), pass, params);
+  }
+
   Buffer allocate(std::size_t bytes) override {
     const CurrentContext current(gpu_.context());
     CUdeviceptr memory = 0;

@@ -15,6 +15,9 @@ constexpr std::int64_t kLargestStreamingM = 512;
 /// What an SM streams while the next kernel is being launched.
 constexpr int kReleaseLeadBytes = 48 << 10;
 
+/// What a block may ask for early. From all SMs together, that is about half of L2.
+constexpr int kMostEarlyBytes = 192 << 10;
+
 /// Early requests of b go out somewhat faster than the memory serves them, and about its latency ahead. The
 /// lead is shorter where the loads that follow the wait have much to bring.
 constexpr double kEarlyPace = 1.3;
@@ -81,6 +84,7 @@ PdlParams pdl_params(const Plan& plan, const KernelInputs& inputs) {
   const bool has_little_left = inputs.constant_b && plan.kernel_problem.m <= kLargestDecodingM;
   // Tiles above one another ask the memory for the same lines.
   const auto sharers = double(has_little_left ? ceil_div(plan.kernel_problem.m, plan.config.tiling.m) : 1);
+  const int step_bytes = StageGeometry(plan.spec.tiling, plan.spec.loop).b_bytes(schedule.box_n);
   return {.wait_first = pdl != Pdl::no_wait,
           .early_b = pdl == Pdl::off || pdl == Pdl::no_wait ? Early::nowhere
                      : inputs.constant_b                    ? Early::into_smem
@@ -88,7 +92,8 @@ PdlParams pdl_params(const Plan& plan, const KernelInputs& inputs) {
           .release = pdl == Pdl::on             ? Release::near_end
                      : pdl == Pdl::at_beginning ? Release::after_wait
                                                 : Release::on_exit,
-          .release_lead = 1 + kReleaseLeadBytes / (schedule.box_n * plan.config.tiling.k),
+          .release_lead = 1 + kReleaseLeadBytes / step_bytes,
+          .most_early_steps = ceil_div(kMostEarlyBytes, step_bytes),
           .step_ns = static_cast<int>(schedule.tma->step_us * 1e3 / sharers / kEarlyPace),
           .lead_ns = has_little_left ? kLongLeadNs : kShortLeadNs};
 }
@@ -125,7 +130,8 @@ sm90_sm100::Params tma_params(const Plan& plan, const KernelInputs& inputs, int 
   params.epilogue = inputs.epilogue;
   params.scales = inputs.scales;
   encode(params.a, inputs.a, p.a.layout, tma.a_box, p.m, architecture);
-  encode(params.b, inputs.b, p.b.layout, tma.b_box, p.c_cols(), architecture);
+  params.packed = inputs.packed;
+  if (!p.b.packing.is_packed()) encode(params.b, inputs.b, p.b.layout, tma.b_box, p.c_cols(), architecture);
   if (plan.spec.store != Store::rows && !p.hooks.has_sink) encode_subtiles(params, plan, architecture);
   return params;
 }

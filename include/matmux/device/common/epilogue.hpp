@@ -9,7 +9,7 @@ namespace matmux {
 struct ScaleParam {
   const float* address;  ///< read when the kernel runs; null for a plain number
   i64 stride;            ///< between tokens or channels
-  float number;
+  float number;          ///< It also multiplies each channel's scale.
 
   [[nodiscard]] MATMUX_FN float read() const { return address != nullptr ? *address : number; }
 };
@@ -59,7 +59,7 @@ class Epilogue {
   MATMUX_FN explicit Epilogue(const EpilogueParams& params)
       : p_(params),
         scale_a_(ops().token_scale ? 1 : p_.scale_a.read()),
-        scale_b_(ops().channel_scale ? 1 : p_.scale_b.read()),
+        scale_b_(ops().channel_scale ? p_.scale_b.number : p_.scale_b.read()),
         out_scale_(ops().has_out_scale ? p_.out_scale.read() : 1) {}
 
   [[nodiscard]] MATMUX_FN const EpilogueParams& params() const { return p_; }
@@ -72,7 +72,7 @@ class Epilogue {
 
   /// `n` counts b's columns.
   [[nodiscard]] MATMUX_FN Column column(i64 n) const {
-    return {ops().channel_scale ? p_.scale_b.address[n * p_.scale_b.stride] : scale_b_,
+    return {ops().channel_scale ? p_.scale_b.address[n * p_.scale_b.stride] * scale_b_ : scale_b_,
             ops().has_bias ? p_.bias.read(ops().bias, 0, n) : 0};
   }
 

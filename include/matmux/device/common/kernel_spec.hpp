@@ -3,6 +3,7 @@
 #pragma once
 
 #include "matmux/device/common/formula.hpp"
+#include "matmux/device/common/packing.hpp"
 #include "matmux/device/common/tiling.hpp"
 #include "matmux/device/common/types.hpp"
 
@@ -32,10 +33,12 @@ enum class Layout : u8 {
 };
 
 struct Operand {
-  DType type = DType::e4m3;  ///< as it is stored
+  /// As it is stored. For a packed operand, it is the type that its codes are decoded to.
+  DType type = DType::e4m3;
   Layout layout = Layout::k_major;
   /// Its scale changes every 128 of K, so the main loop must apply it. Other scales wait for the epilogue.
   bool block_scaled = false;
+  Packing packing{};
 
   constexpr bool operator==(const Operand&) const = default;
 };
@@ -49,6 +52,14 @@ struct Mainloop {
   bool tf32 = false;
 
   [[nodiscard]] MATMUX_FN constexpr bool block_scaled() const { return a.block_scaled || b.block_scaled; }
+  /// Whether b is stored narrower than it is multiplied, so that the kernel has to widen it.
+  [[nodiscard]] MATMUX_FN constexpr bool decodes_b() const {
+    return b.packing.is_packed() || size_of(b.type) < size_of(a.type);
+  }
+  /// The type in which the operands are multiplied. Two FP8 operands may differ, and then this is a's.
+  [[nodiscard]] MATMUX_FN constexpr DType multiplied_type() const {
+    return b.packing.is_packed() ? b.type : a.type;
+  }
   [[nodiscard]] MATMUX_FN constexpr bool sums_integers() const {
     return a.type == DType::i8 && !block_scaled();
   }

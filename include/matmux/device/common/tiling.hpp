@@ -16,6 +16,8 @@ struct Tiling {
   int blocks_per_sm = 1;  ///< 2 leaves room for the next launch to start beside this one.
   /// The ping-pong schedule: two warpgroups have a tile each, and one multiplies while the other stores.
   bool turns = false;
+  /// Sliced-K: so many warpgroups of a block share the K of each stage. Only a b that is decoded needs it.
+  int slices = 1;
 
   constexpr bool operator==(const Tiling&) const = default;
 };

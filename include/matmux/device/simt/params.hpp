@@ -19,6 +19,7 @@ struct GeneralParams {
   Strided<const void> a;  ///< (M,K)
   Strided<const void> b;  ///< (N,K)
   BlockScales scales;
+  PackedMatrix packed;  ///< in the place of b, if that is packed
   EpilogueParams epilogue;
   Planes planes;
   i64 k;

@@ -4,6 +4,7 @@
 
 #include "matmux/device/simt/overlap.cuh"
 #include "matmux/device/simt/rows.cuh"
+#include "matmux/device/sm80/packed_panel.cuh"
 #include "matmux/device/sm80/panel.cuh"
 #include "matmux/device/sm80/warp_product.cuh"
 
@@ -41,7 +42,8 @@ class General {
 
  private:
   static constexpr GeneralGeometry G{T};
-  static constexpr int kDepth = G.depth(L.a.type);
+  static constexpr DType kShared = GeneralGeometry::shared_type(L.multiplied_type());
+  static constexpr int kDepth = G.depth(kShared);
   static constexpr int kPitch = G.pitch();
   static constexpr int kSumPitch = G.sum_pitch();
   static constexpr int kStageBytes = G.stage_bytes();
@@ -53,8 +55,7 @@ class General {
   static constexpr int kAcross = kWarpCols / 8;
   static_assert(kScaleBlock % kDepth == 0, "a step has one scale");
 
-  using Warp = WarpProduct<GeneralGeometry::shared_type(L.a.type), L.a.type != DType::f32 || L.tf32, kDown,
-                           kAcross, T.k, kPitch>;
+  using Warp = WarpProduct<kShared, kShared != DType::f32 || L.tf32, kDown, kAcross, T.k, kPitch>;
   using Sum = Element<L.sum_type()>;
 
   static MATMUX_DEVICE u32 warp_row() { return threadIdx.x / 32 % kWarpsDown * kWarpRows; }
@@ -66,11 +67,19 @@ class General {
     return warp_col() + j * 8 + Warp::place() % 4 * 2 + value % 2;
   }
 
+  static MATMUX_DEVICE auto panel_of_b(const Params& p, const PanelLines& lines) {
+    if constexpr (L.b.packing.format != Format::plain) {
+      return PackedPanel<L.b.packing, kShared, T.n, G>(p.packed, lines);
+    } else {
+      return Panel<L.b, kShared, T.n, G>(p.b, lines);
+    }
+  }
+
   /// Leaves the region's sums over [begin, end) of K in shared memory.
   static MATMUX_DEVICE void multiply(const Params& p, const Region& region, i64 begin, i64 end) {
-    Panel<L.a, T.m, G> a(p.a, region.m, T.m / 2, region.rows, region.rows - T.m / 2);
-    Panel<L.b, T.n, G> b(p.b, region.n, L.gated ? p.epilogue.n : T.n / 2, region.cols,
-                         L.gated ? region.cols : region.cols - T.n / 2);
+    Panel<L.a, kShared, T.m, G> a(p.a, {region.m, T.m / 2, region.rows, region.rows - T.m / 2});
+    auto b = panel_of_b(p, {region.n, L.gated ? p.epilogue.n : T.n / 2, region.cols,
+                            L.gated ? region.cols : region.cols - T.n / 2});
     Sum sums[kDown][kAcross][4] = {};
 
     // A round fetches one step while it multiplies the one before.

@@ -6,13 +6,12 @@
 
 namespace matmux::sm80 {
 
-/// kLines lines of kOperand, laid out along K. What lies beyond K is zero. Lines beyond the operand's end
-/// repeat its last, and feed only results that are dropped.
-template <Operand kOperand, int kLines, GeneralGeometry G>
+/// kLines lines of kOperand, laid out along K in the type kShared. What lies beyond K is zero.
+template <Operand kOperand, DType kShared, int kLines, GeneralGeometry G>
 class Panel {
   using In = Element<kOperand.type>;
-  using Shared = Element<GeneralGeometry::shared_type(kOperand.type)>;
-  static constexpr int kDepth = G.depth(kOperand.type);
+  using Shared = Element<kShared>;
+  static constexpr int kDepth = G.depth(kShared);
   static constexpr int kPitch = G.pitch();
   // A thread moves runs of neighbours along K: 16 bytes of shared memory where it may, else one element.
   static constexpr int kRun = kOperand.layout == Layout::k_major ? 16 / sizeof(Shared) : 1;
@@ -22,18 +21,9 @@ class Panel {
       kOperand.layout == Layout::k_major || kOperand.layout == Layout::k_major_unaligned;
 
  public:
-  /// The first half of the lines starts at `first_line`, and the second half `second_half` lines after it.
-  /// Each half has `extent` lines to take them from, counted from its own start.
-  MATMUX_DEVICE Panel(const Strided<const void>& source, i64 first_line, i64 second_half, i64 first_extent,
-                      i64 second_extent)
-      : source_(source) {
+  MATMUX_DEVICE Panel(const Strided<const void>& source, const PanelLines& lines) : source_(source) {
 #pragma unroll
-    for (int i = 0; i < kPointers; ++i) {
-      const int line = place(i).line;
-      const i64 offset = line < kLines / 2 ? min<i64>(line, first_extent - 1)
-                                           : second_half + min<i64>(line - kLines / 2, second_extent - 1);
-      lines_[i] = source.at<const In>(first_line + offset, 0);
-    }
+    for (int i = 0; i < kPointers; ++i) lines_[i] = source.at<const In>(lines.at<kLines>(place(i).line), 0);
   }
 
   MATMUX_DEVICE void fetch(i64 first_k, i64 end_k) {
@@ -65,6 +55,12 @@ class Panel {
       u8* to = shared + place(i).line * kPitch + place(i).k * sizeof(Shared);
       if constexpr (is_same_v<In, Shared>) {
         *reinterpret_cast<Run*>(to) = held_[i];
+      } else if constexpr (kShared != DType::f16 || !is_fp8(kOperand.type)) {
+        const auto narrow = __builtin_bit_cast(Vec<kRun, In>, held_[i]);
+        Vec<kRun> wide;
+#pragma unroll
+        for (int j = 0; j < kRun; ++j) wide[j] = to_float(narrow[j]);
+        *reinterpret_cast<Vec<kRun, Shared>*>(to) = rounded<Shared>(wide);
       } else if constexpr (kRun == 1) {
         *reinterpret_cast<u16*>(to) = u16(widen_pair<In>(held_[i]));
       } else {

@@ -26,4 +26,17 @@ struct GeneralGeometry {
   }
 };
 
+/// The lines of an operand that a tile takes. The first half of them starts at `first`, and the second half
+/// `second_half` lines after it. Lines beyond a half's extent repeat its last, and feed only results that are
+/// dropped.
+struct PanelLines {
+  i64 first, second_half, first_extent, second_extent;
+
+  template <int kLines>
+  [[nodiscard]] MATMUX_FN i64 at(int line) const {
+    return first + (line < kLines / 2 ? min<i64>(line, first_extent - 1)
+                                      : second_half + min<i64>(line - kLines / 2, second_extent - 1));
+  }
+};
+
 }  // namespace matmux::sm80

@@ -1,6 +1,7 @@
 // The main loop of both Hopper kernels, for operands that wgmma reads from shared memory.
 #pragma once
 
+#include "matmux/device/sm90/decoding_consumer.cuh"
 #include "matmux/device/sm90/promotion_scales.cuh"
 #include "matmux/device/sm90/warp_roles.cuh"
 
@@ -20,16 +21,16 @@ class Consumer {
   using Sum = Element<G.loop.sum_type()>;
   using Sums = Sum[G.mma_tiles][kValues];
 
-  MATMUX_DEVICE Consumer(const Stages& pipeline, u32 index)
+  MATMUX_DEVICE Consumer(const Params& /*params*/, const Stages& pipeline, u32 warpgroup)
       : pipeline_(pipeline),
-        first_row_(index * G.mma_tiles * kMmaRows),
+        first_row_(warpgroup * kRowsApart),
         rows_(descriptor_address(pipeline.rows(0) + first_row_ * kBlockBytes)),
         cols_(descriptor_address(pipeline.cols(0))),
         scale_addresses_(pipeline, first_row_) {}
 
   MATMUX_DEVICE u32 first_row() const { return first_row_; }
 
-  MATMUX_DEVICE void start(Sums& sums) {
+  MATMUX_DEVICE void start(Sums& sums, const Tile& /*tile*/) {
 #pragma unroll
     for (int i = 0; i < G.mma_tiles * kValues; ++i) sums[i / kValues][i % kValues] = 0;
     is_full_ = false;
@@ -65,6 +66,8 @@ class Consumer {
   }
 
  private:
+  static constexpr int kRowsApart = G.consumer_row_stride();
+  static constexpr int kMmaTilesApart = G.mma_tile_stride();
   static constexpr Operand kRowOperand = G.tiling.swap ? G.loop.b : G.loop.a;
   static constexpr Operand kColOperand = G.tiling.swap ? G.loop.a : G.loop.b;
   using Accumulator = conditional_t<G.loop.a.type == DType::i8, int, float>;
@@ -124,7 +127,7 @@ class Consumer {
 
   MATMUX_DEVICE void issue(Accumulator (&d)[kValues], int mma_tile, int block, bool adds_to_d) const {
     const u32 offset = block * (pipeline_.block_bytes() / 16);
-    const u32 rows = rows_ + offset + mma_tile * kMmaRows * kBlockBytes / 16;
+    const u32 rows = rows_ + offset + mma_tile * kMmaTilesApart * kBlockBytes / 16;
     const u32 cols = cols_ + offset;
 #pragma unroll
     for (int part = 0; part < kBlockBytes / kWgmmaBytes; ++part) {
@@ -153,5 +156,8 @@ class Consumer {
   ScaleAddresses<G> scale_addresses_;
   bool is_full_;
 };
+
+template <Geometry G>
+using ConsumerOf = conditional_t<G.loop.decodes_b(), DecodingConsumer<G>, Consumer<G>>;
 
 }  // namespace matmux::sm90

@@ -17,17 +17,44 @@ struct Geometry : StageGeometry {
 
   MATMUX_FN constexpr Geometry(const Tiling& t, const Mainloop& l)
       : StageGeometry(t, l),
-        mma_tiles(t.turns                             ? rows / kMmaRows
-                  : rows == 4 * kMmaRows && cols > 64 ? 2
-                                                      : 1),
-        consumers(t.turns ? 2 : rows / kMmaRows / mma_tiles),
+        mma_tiles(t.turns ? rows / kMmaRows
+                  : rows == 4 * kMmaRows && (cols > 64 || (l.decodes_b() && t.blocks_per_sm * t.slices > 1))
+                      ? 2
+                      : 1),
+        consumers(t.turns ? 2 : rows / kMmaRows / mma_tiles * t.slices),
         promotes(l.block_scaled() || (is_fp8(l.a.type) && !l.fast_accum)) {}
+
+  /// Whether a consumer's two MMA tiles are the gates and the ups of the same columns of c. That is how a
+  /// swapped tile keeps both in one thread.
+  [[nodiscard]] MATMUX_FN constexpr bool pairs_gate_with_up() const {
+    return tiling.swap && loop.gated && mma_tiles == 2 && tiling.stages > 0;
+  }
+  [[nodiscard]] MATMUX_FN constexpr int mma_tile_stride() const {
+    return pairs_gate_with_up() ? rows / 2 : kMmaRows;
+  }
+  [[nodiscard]] MATMUX_FN constexpr int consumer_row_stride() const {
+    return pairs_gate_with_up() ? kMmaRows : mma_tiles * kMmaRows;
+  }
+
+  /// How many times a stage has a decoding consumer fill its fragments.
+  [[nodiscard]] MATMUX_FN constexpr int chunks() const { return k_blocks / tiling.slices * mma_tiles; }
 
   /// A consumer thread's accumulators, plus whatever the main loop or the epilogue needs beside them.
   [[nodiscard]] MATMUX_FN constexpr int registers_needed() const {
     const int scales = !loop.block_scaled() ? 0 : 2 + (tiling.swap ? cols / 4 : cols / scale_granule());
+    const int mainloop = loop.decodes_b() ? decoding_registers() + (promotes ? cols / 2 : 0)
+                                          : 24 + (promotes ? k_blocks * (cols / 2 + scales) : 0);
     const int epilogue = promotes || tiling.stages == 0 ? 64 : 40;
-    return mma_tiles * cols / 2 + max(24 + (promotes ? k_blocks * (cols / 2 + scales) : 0), epilogue);
+    return mma_tiles * cols / 2 + max(mainloop, epilogue);
+  }
+
+  /// Two sets of fragments, a unit as it was loaded, and addresses.
+  [[nodiscard]] MATMUX_FN constexpr int decoding_registers() const {
+    const Packing& p = loop.b.packing;
+    const int loaded = p.format == Format::plain      ? 24
+                       : p.format == Format::lossless ? 32
+                                                      : 8 + p.header_bytes() / 32;
+    return 32 + loaded + 23;
   }
 
   /// One warp loads the operands, and others any block scales.
@@ -70,7 +97,8 @@ struct PersistentGeometry : Geometry {
                    (data_budget() - store_bytes_needed()) / (stage_bytes(rows) + stage_scale_bytes()))) {}
 
   [[nodiscard]] MATMUX_FN constexpr int pipeline_bytes() const { return stages * stage_bytes(rows); }
-  [[nodiscard]] MATMUX_FN constexpr int out_cols() const { return cols / halves; }
+  [[nodiscard]] MATMUX_FN constexpr int out_cols() const { return tiling.swap ? cols : cols / halves; }
+  [[nodiscard]] MATMUX_FN constexpr int out_mma_tiles() const { return pairs_gate_with_up() ? 1 : mma_tiles; }
 
   // Store::rows: each warp takes its sums through shared memory of its own, half an MMA tile's share at a
   // time.
@@ -100,7 +128,9 @@ struct PersistentGeometry : Geometry {
     return width;
   }
 
-  [[nodiscard]] MATMUX_FN constexpr int subtiles() const { return mma_tiles * out_cols() / subtile_cols(); }
+  [[nodiscard]] MATMUX_FN constexpr int subtiles() const {
+    return out_mma_tiles() * out_cols() / subtile_cols();
+  }
   [[nodiscard]] MATMUX_FN constexpr int subtile_bytes() const { return subtile_cols() * out_col_bytes(); }
   [[nodiscard]] MATMUX_FN constexpr int buffered_subtiles() const {
     return min(subtiles(), spare_cols() / subtile_cols());
@@ -112,7 +142,7 @@ struct PersistentGeometry : Geometry {
   /// A staged store may take two rounds, but a residual must arrive whole.
   [[nodiscard]] MATMUX_FN constexpr int store_bytes_needed() const {
     if (store == Store::rows) return 4 * consumers * region_bytes();
-    const int whole = consumers * mma_tiles * out_cols() * out_col_bytes();
+    const int whole = consumers * out_mma_tiles() * out_cols() * out_col_bytes();
     if (store == Store::staged_residual) return whole + table_bytes();
     if (tiling.turns) return consumers * kMmaRows * kBlockBytes + table_bytes();
     return max(whole / 2, rows * max(8 * out_size(), 16) + table_bytes());
@@ -136,7 +166,7 @@ struct SkinnyGeometry : Geometry {
 
   /// wgmma reads whole MMA tiles whatever was loaded, so the last stage needs memory behind it.
   [[nodiscard]] MATMUX_FN constexpr int overhang_bytes(int box_n) const {
-    return max(rows - loaded_rows(box_n) - cols, 0) * kBlockBytes;
+    return loop.decodes_b() ? 0 : max(rows - loaded_rows(box_n) - cols, 0) * kBlockBytes;
   }
 
   [[nodiscard]] MATMUX_FN constexpr int most_stages(int box_n) const {
@@ -147,7 +177,7 @@ struct SkinnyGeometry : Geometry {
 
   [[nodiscard]] MATMUX_FN constexpr int data_bytes(int box_n, int stages) const {
     return max(stages * (stage_bytes(loaded_rows(box_n)) + stage_scale_bytes()) + overhang_bytes(box_n),
-               tiling.m * partial_pitch() * 4);
+               tiling.slices * tiling.m * partial_pitch() * 4);
   }
 };
 

@@ -94,7 +94,7 @@ class Persistent {
   template <class AnyOutput>
   static MATMUX_DEVICE void cooperate(const Params& p, const Stages& pipeline, AnyOutput& output,
                                       u32 warpgroup) {
-    Consumer<G> consumer(pipeline, warpgroup);
+    ConsumerOf<G> consumer(p, pipeline, warpgroup);
     Scheduler(p).for_each_tile([&](const Tile& tile, bool) {
       constexpr int early_runs = max(AnyOutput::kSends, 1);
       const int last_run = output.fetches() ? min(tile.steps() / 2, int{kFetchLeadSteps}) : 0;
@@ -103,9 +103,9 @@ class Persistent {
 
       const int first_row = consumer.first_row();
       const Tile part = S.tiling.swap ? tile.from(0, first_row) : tile.from(first_row, 0);
-      typename Consumer<G>::Sums sums;
+      typename ConsumerOf<G>::Sums sums;
       output.begin(part);
-      consumer.start(sums);
+      consumer.start(sums, tile);
 #pragma unroll 1
       for (int run = 0; run < early_runs + (output.fetches() ? 1 : 0); ++run) {
         if (run < AnyOutput::kSends) output.send(run);
@@ -127,9 +127,9 @@ class Persistent {
       const Tile tile = scheduler.tile();
       output.begin(tile);
       if (output.fetches()) output.fetch(tile);
-      Consumer<G> consumer(pipeline, 0);
-      typename Consumer<G>::Sums sums;
-      consumer.start(sums);
+      ConsumerOf<G> consumer(p, pipeline, 0);
+      typename ConsumerOf<G>::Sums sums;
+      consumer.start(sums, tile);
       if (!scheduler.is_first()) bar_sync(first_barrier + warpgroup, 2 * kWarpgroup);
       consumer.multiply_alone(sums, tile.steps(), [&] {
         if (!scheduler.is_last()) bar_arrive(first_barrier + 1 - warpgroup, 2 * kWarpgroup);

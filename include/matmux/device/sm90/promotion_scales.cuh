@@ -38,7 +38,7 @@ class PromotionScales {
       addresses.move(block);
 #pragma unroll
       for (int i = 0; i < 2; ++i)
-        rows_[i] = at(addresses.row, (mma_tile * kMmaRows + 8 * i) / (kSwap ? kGranule : 1));
+        rows_[i] = at(addresses.row, (mma_tile * kMmaTilesApart + 8 * i) / (kSwap ? kGranule : 1));
 #pragma unroll
       for (int i = 0; i < (mma_tile == 0 ? kCols : 0); ++i)
         cols_[i] = kSwap ? at<Vec<2>>(addresses.col, i / 2 * 4)[i % 2] : at(addresses.col, i);
@@ -52,6 +52,7 @@ class PromotionScales {
 
  private:
   static constexpr bool kBlockScaled = G.loop.block_scaled();
+  static constexpr int kMmaTilesApart = G.mma_tile_stride();
   static constexpr bool kSwap = G.tiling.swap;
   static constexpr int kGranule = G.scale_granule();
   static constexpr int kCols = kSwap ? G.cols / 4 : G.cols / kGranule;

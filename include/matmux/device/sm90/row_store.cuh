@@ -9,7 +9,7 @@ namespace matmux::sm90 {
 /// Each warp turns its fragments into rows of c in a region of shared memory, and writes those.
 template <PersistentGeometry G, class AnyEpilogue, class Hooks>
 class RowStore {
-  using Sum = typename Consumer<Geometry{G}>::Sum;
+  using Sum = Element<G.loop.sum_type()>;
 
  public:
   static constexpr int kSends = 0;

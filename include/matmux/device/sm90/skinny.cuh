@@ -24,7 +24,7 @@ class Skinny {
   using Stages = Pipeline<G.stage()>;
   using Scheduler = TileScheduler<G.stage(), SchedulerPolicy{.splits_k = true, .flexible_n = true}>;
   using Place = Cluster<G.stage()>;
-  using Sum = typename Consumer<G>::Sum;
+  using Sum = typename ConsumerOf<G>::Sum;
 
  public:
   using Params = sm90_sm100::Params;
@@ -46,6 +46,8 @@ class Skinny {
   static constexpr int kConsumerThreads = G.consumer_threads();
   static constexpr bool kHasSpareRegisters = G.consumer_registers() - G.registers_needed() >= 24;
   static constexpr int kPitch = kLayout.partial_pitch();
+
+  static constexpr int kSliceFloats = T.m * kPitch;
 
   static MATMUX_DEVICE Sum* partials() { return reinterpret_cast<Sum*>(shared_memory()); }
   static MATMUX_DEVICE void sync_consumers() { bar_sync(1, kConsumerThreads); }
@@ -69,48 +71,42 @@ class Skinny {
   template <class Hooks>
   static MATMUX_DEVICE void consume(const Params& p, const Hooks& hooks, const Stages& pipeline,
                                     const Tile& tile, u32 warpgroup) {
-    Consumer<G> consumer(pipeline, warpgroup);
+    ConsumerOf<G> consumer(p, pipeline, warpgroup);
     const simt::Region region = tile.region(T.m, p.box_n / G.halves, p.box_n / 2);
     pipeline.wait_for_previous_kernel(p.pdl);
     const EpilogueOf<S> epilogue(p.epilogue);
     const simt::RowWriter<T.m, T.n / G.halves, kConsumerThreads, T.split_k, EpilogueOf<S>, Hooks> writer(
         epilogue, hooks, threadIdx.x, Place::split());
 
-    const auto sums_of_k = [] {
-      if constexpr (T.split_k > 1) {
-        return ClusterSums{};
-      } else {
-        return simt::SharedSums<Sum, kPitch>{partials()};
-      }
-    }();
     const auto multiply = [&] {
-      typename Consumer<G>::Sums sums;
-      consumer.start(sums);
+      typename ConsumerOf<G>::Sums sums;
+      consumer.start(sums, tile);
       consumer.multiply(sums, tile.steps());
       sync_consumers();  // the sums overwrite the stages
-      share(sums, consumer.first_row());
+      share(sums, consumer.first_row(), warpgroup % T.slices);
       T.split_k > 1 ? cluster_sync() : sync_consumers();
     };
     if (kHasSpareRegisters && writer.takes_one_batch()) {
-      writer.write_after(region, sums_of_k, multiply);
+      writer.write_after(region, PartialSums{}, multiply);
     } else {
       simt::prefetch_inputs(epilogue, region, threadIdx.x, kConsumerThreads);
       __syncwarp();
       multiply();
-      writer.write(region, sums_of_k);
+      writer.write(region, PartialSums{});
     }
     if constexpr (T.split_k > 1) cluster_sync_relaxed();  // peers may still be reading this block's sums
   }
 
   /// Lays the block's sums out in shared memory, in c's orientation.
-  static MATMUX_DEVICE void share(const typename Consumer<G>::Sums& sums, int first_row) {
+  static MATMUX_DEVICE void share(const typename ConsumerOf<G>::Sums& sums, int first_row, int slice) {
     constexpr int row_step = T.swap ? 1 : kPitch;
     constexpr int col_step = T.swap ? kPitch : 1;
-    Sum* corner = partials() + (first_row + fragment_row()) * row_step + fragment_col() * col_step;
+    Sum* corner = partials() + slice * kSliceFloats + (first_row + fragment_row()) * row_step +
+                  fragment_col() * col_step;
 #pragma unroll
     for (int mma_tile = 0; mma_tile < G.mma_tiles; ++mma_tile) {
 #pragma unroll
-      for (int i = 0; i < Consumer<G>::kValues; i += 2) {
+      for (int i = 0; i < ConsumerOf<G>::kValues; i += 2) {
         Sum* to = corner + (mma_tile * kMmaRows + i % 4 * 4) * row_step + i / 4 * 8 * col_step;
         if constexpr (T.swap) {
           to[0] = sums[mma_tile][i];
@@ -122,17 +118,20 @@ class Skinny {
     }
   }
 
-  struct ClusterSums {
+  /// Adds the partial sums of every split and slice of K, in the order of K's splits and then of the slices.
+  struct PartialSums {
     template <int kWidth>
     MATMUX_DEVICE Vec<kWidth, Sum> read(int row, int col) const {
-      const u32 own = shared_address(partials() + row * kPitch + col);
-      Vec<kWidth, Sum> sum;
+      using Sums = Vec<kWidth, Sum>;
+      Sums sum;
 #pragma unroll
-      for (u32 split = 0; split < T.split_k; ++split) {
-        const auto part =
-            load_from_peer<Vec<kWidth, Sum>>(mapa(own, Place::rank_of(Place::m(), Place::n(), split)));
+      for (u32 index = 0; index < T.split_k * T.slices; ++index) {
+        const Sum* own = partials() + index % T.slices * kSliceFloats + row * kPitch + col;
+        const u32 rank = Place::rank_of(Place::m(), Place::n(), index / T.slices);
+        const Sums part = T.split_k > 1 ? load_from_peer<Sums>(mapa(shared_address(own), rank))
+                                        : *reinterpret_cast<const Sums*>(own);
 #pragma unroll
-        for (int i = 0; i < kWidth; ++i) sum[i] = split == 0 ? part[i] : sum[i] + part[i];
+        for (int i = 0; i < kWidth; ++i) sum[i] = index == 0 ? part[i] : sum[i] + part[i];
       }
       return sum;
     }

@@ -11,7 +11,7 @@ namespace matmux::sm90 {
 /// place. A sink takes the results straight from the registers.
 template <PersistentGeometry G, class AnyEpilogue, class Hooks>
 class StagedStore {
-  using Sum = typename Consumer<Geometry{G}>::Sum;
+  using Sum = Element<G.loop.sum_type()>;
 
  public:
   /// How many of a tile's subtiles wait in the buffer for send(). A burst of TMA stores would hold up the
@@ -46,7 +46,7 @@ class StagedStore {
 
   /// Comes late in the main loop, when the last tile has left the buffer.
   MATMUX_DEVICE void fetch(const Tile& part) const {
-    constexpr int height = G.mma_tiles * kMmaRows;
+    constexpr int height = kOutTiles * kMmaRows;
     const simt::Region region = part.region(kSwap ? G.cols : height, kSwap ? height : kOutCols);
     if constexpr (kLoadsEarly) {
       fill_table();
@@ -70,9 +70,8 @@ class StagedStore {
     Results y;
     if (epilogue_.ops().out == DType::i32) {  // INT32 has no epilogue, and passes as its bits.
 #pragma unroll
-      for (int i = 0; i < G.mma_tiles * kOutCols / 2; ++i)
-        y[i % G.mma_tiles][i / G.mma_tiles] =
-            __builtin_bit_cast(float, sums[i % G.mma_tiles][i / G.mma_tiles]);
+      for (int i = 0; i < kOutTiles * kOutCols / 2; ++i)
+        y[i % kOutTiles][i / kOutTiles] = __builtin_bit_cast(float, sums[i % G.mma_tiles][i / G.mma_tiles]);
       return store(y, part);
     }
     activate(y, sums, part);
@@ -99,6 +98,8 @@ class StagedStore {
   static constexpr bool kSwap = G.tiling.swap;
   static constexpr bool kHasResidual = G.store == Store::staged_residual;
   static constexpr int kOutCols = G.out_cols();
+  static constexpr int kOutTiles = G.out_mma_tiles();
+  static constexpr int kMmaTilesApart = G.mma_tile_stride();
   static constexpr int kSubtiles = G.subtiles();
   static constexpr int kBuffered = G.buffered_subtiles();
   static constexpr int kSubtileCols = G.subtile_cols();
@@ -112,7 +113,7 @@ class StagedStore {
   static constexpr int kColsAThread = ceil_div(G.cols, kWarpgroup);
   static constexpr bool kLoadsEarly = AnyEpilogue::specialization == Specialization::full &&
                                       G.consumer_registers() - G.registers_needed() >= 8;
-  using Results = float[G.mma_tiles][kOutCols / 2];
+  using Results = float[kOutTiles][kOutCols / 2];
 
   static MATMUX_DEVICE bool is_leader() { return threadIdx.x % kWarpgroup == 0; }
   static MATMUX_DEVICE int table_col(int turn) { return turn * kWarpgroup + int(threadIdx.x % kWarpgroup); }
@@ -139,8 +140,9 @@ class StagedStore {
 
   template <bool kIsColumnOfC>
   MATMUX_DEVICE Column line(const Tile& part, int offset) const {
-    const bool is_up = kIsColumnOfC && G.loop.gated && offset >= kOutCols;
-    return inputs_of_line<kIsColumnOfC>(epilogue_, part, offset - (is_up ? kOutCols : 0), is_up);
+    constexpr int up = kSwap ? kMmaTilesApart : kOutCols;
+    const bool is_up = kIsColumnOfC && G.loop.gated && offset >= up;
+    return inputs_of_line<kIsColumnOfC>(epilogue_, part, offset - (is_up ? up : 0), is_up);
   }
 
   MATMUX_DEVICE bool uses_table() const { return needs_column_table<kSwap>(epilogue_); }
@@ -152,7 +154,7 @@ class StagedStore {
   MATMUX_DEVICE void load_lines(const Tile& part) {
 #pragma unroll
     for (int i = 0; i < 2 * G.mma_tiles; ++i)
-      rows_[i] = line<kSwap>(part, i / 2 * kMmaRows + i % 2 * 8 + fragment_row());
+      rows_[i] = line<kSwap>(part, i / 2 * kMmaTilesApart + i % 2 * 8 + fragment_row());
 #pragma unroll
     for (int i = 0; i < kColsAThread; ++i) cols_[i] = line<!kSwap>(part, min(table_col(i), G.cols - 1));
   }
@@ -180,9 +182,11 @@ class StagedStore {
 #pragma unroll
     for (int i = 0; i < kOutCols / 2; ++i) {
 #pragma unroll
-      for (int mma_tile = 0; mma_tile < G.mma_tiles; ++mma_tile) {
-        y[mma_tile][i] =
-            epilogue_.activate(linear(mma_tile, i), G.loop.gated ? linear(mma_tile, i + kOutCols / 2) : 0);
+      for (int mma_tile = 0; mma_tile < kOutTiles; ++mma_tile) {
+        const float up = !G.loop.gated ? 0
+                         : kSwap       ? linear(G.mma_tiles - 1, i)
+                                       : linear(mma_tile, i + kOutCols / 2);
+        y[mma_tile][i] = epilogue_.activate(linear(mma_tile, i), up);
       }
     }
   }
@@ -218,7 +222,7 @@ class StagedStore {
 #pragma unroll
       for (int i = 0; i < kOutCols / 2; ++i) {
 #pragma unroll
-        for (int mma_tile = 0; mma_tile < G.mma_tiles; ++mma_tile) {
+        for (int mma_tile = 0; mma_tile < kOutTiles; ++mma_tile) {
           const Index first = in_c(corner, fragment_row(), fragment_col());
           const Index step = in_c({}, mma_tile * kMmaRows + i / 2 % 2 * 8, i / 4 * 8 + i % 2);
           const Index at{first.row + step.row, first.col + step.col};
@@ -226,7 +230,7 @@ class StagedStore {
         }
       }
     };
-    if (is_inside(in_c(corner, G.mma_tiles * kMmaRows - 1, kOutCols - 1))) {
+    if (is_inside(in_c(corner, kOutTiles * kMmaRows - 1, kOutCols - 1))) {
       each(false);
     } else {
       each(true);
@@ -254,7 +258,7 @@ class StagedStore {
     const int rows_left = part.m_end - int(first.row);
     const int cols_left = part.n_end - int(first.col);
 #pragma unroll
-    for (int i = 0; i < G.mma_tiles * kOutCols / 8; ++i) {
+    for (int i = 0; i < kOutTiles * kOutCols / 8; ++i) {
       const int mma_tile = i / (kOutCols / 8), four = i % (kOutCols / 8);
       const float* from = &y[mma_tile][kSwap ? 4 * four : four / 2 * 8 + four % 2 * 2];
       Vec<4> v{{from[0], from[1], from[kSwap ? 2 : 4], from[kSwap ? 3 : 5]}};

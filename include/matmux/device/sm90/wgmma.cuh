@@ -72,6 +72,7 @@ template <> struct TypesText<DType::i8, DType::i8>     { static constexpr char t
 
 struct NoTail    { static constexpr char text[] = " "; };
 struct SignsTail { static constexpr char text[] = ", 1, 1"; };
+struct KMajorTail { static constexpr char text[] = ", 1, 1, 0"; };
 template <bool kRows, bool kCols>
 struct TransposesTail { static constexpr char text[] = {',', '1', ',', '1', ',', '0' + kRows, ',', '0' + kCols, 0}; };
 // clang-format on
@@ -83,6 +84,13 @@ struct Instruction {
       conditional_t<size_of(kRows.type) == 2,
                     TransposesTail<kRows.layout == Layout::mn_major, kCols.layout == Layout::mn_major>,
                     conditional_t<kRows.type == DType::i8, NoTail, SignsTail>>;
+};
+
+/// For rows that come from registers, in the type of the columns, which are K-major.
+template <Operand kCols>
+struct RegisterInstruction {
+  using Types = TypesText<kCols.type, kCols.type>;
+  using Tail = conditional_t<size_of(kCols.type) == 2, KMajorTail, SignsTail>;
 };
 
 MATMUX_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -155,16 +163,39 @@ MATMUX_DEVICE void wgmma_wait(Value (&d)[kCount]) {
                    MATMUX_OPERANDS(kind, 0, 3, 4, 5, 6) MATMUX_COLS_##width(MATMUX_OPERANDS, kind)       \
                  : "C"(Text::Types::text), "C"(Text::Tail::text));                                       \
   }
-#define MATMUX_FLOATS(...) MATMUX_WGMMA(float, "+f", __VA_ARGS__)
+// The same with its rows in four registers. Those are inputs, so their numbers follow the accumulators'.
+#define MATMUX_WGMMA_FROM_REGISTERS(width, types_operand, tail_operand, w, x, y, z)                      \
+  template <class Text>                                                                                  \
+  MATMUX_DEVICE void wgmma(float (&d)[width / 2], const u32 (&rows)[4], u64 cols, u32 accumulate) {      \
+    u32 unused = 0;                                                                                      \
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0;\n"                                               \
+                 "wgmma.mma_async.sync.aligned.m64n" #width "%" #types_operand                           \
+                 " {%3, %4, %5, %6" MATMUX_COLS_##width(MATMUX_NAMES, "+f") "},"                         \
+                 " {%" #w ", %" #x ", %" #y ", %" #z "}, %1, p%" #tail_operand "; }"                     \
+                 : "+r"(unused), "+l"(cols), "+r"(accumulate)                                            \
+                   MATMUX_OPERANDS("+f", 0, 3, 4, 5, 6) MATMUX_COLS_##width(MATMUX_OPERANDS, "+f")       \
+                 : "C"(Text::Types::text), "C"(Text::Tail::text),                                        \
+                   "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]));                              \
+  }
+#define MATMUX_FLOATS(width, types_operand, tail_operand, ...) \
+  MATMUX_WGMMA(float, "+f", width, types_operand, tail_operand) \
+  MATMUX_WGMMA_FROM_REGISTERS(width, types_operand, tail_operand, __VA_ARGS__)
 #define MATMUX_INTS(...) MATMUX_WGMMA(int, "+r", __VA_ARGS__)
 
-MATMUX_FLOATS(8, 7, 8) MATMUX_FLOATS(16, 11, 12) MATMUX_FLOATS(24, 15, 16) MATMUX_FLOATS(32, 19, 20)
-MATMUX_FLOATS(40, 23, 24) MATMUX_FLOATS(48, 27, 28) MATMUX_FLOATS(56, 31, 32) MATMUX_FLOATS(64, 35, 36)
-MATMUX_FLOATS(72, 39, 40) MATMUX_FLOATS(80, 43, 44) MATMUX_FLOATS(88, 47, 48) MATMUX_FLOATS(96, 51, 52)
-MATMUX_FLOATS(104, 55, 56) MATMUX_FLOATS(112, 59, 60) MATMUX_FLOATS(120, 63, 64) MATMUX_FLOATS(128, 67, 68)
-MATMUX_FLOATS(136, 71, 72) MATMUX_FLOATS(144, 75, 76) MATMUX_FLOATS(152, 79, 80) MATMUX_FLOATS(160, 83, 84)
-MATMUX_FLOATS(168, 87, 88) MATMUX_FLOATS(176, 91, 92) MATMUX_FLOATS(184, 95, 96) MATMUX_FLOATS(192, 99, 100)
-MATMUX_FLOATS(200, 103, 104) MATMUX_FLOATS(208, 107, 108) MATMUX_FLOATS(256, 131, 132)
+MATMUX_FLOATS(8, 7, 8, 9, 10, 11, 12) MATMUX_FLOATS(16, 11, 12, 13, 14, 15, 16)
+MATMUX_FLOATS(24, 15, 16, 17, 18, 19, 20) MATMUX_FLOATS(32, 19, 20, 21, 22, 23, 24)
+MATMUX_FLOATS(40, 23, 24, 25, 26, 27, 28) MATMUX_FLOATS(48, 27, 28, 29, 30, 31, 32)
+MATMUX_FLOATS(56, 31, 32, 33, 34, 35, 36) MATMUX_FLOATS(64, 35, 36, 37, 38, 39, 40)
+MATMUX_FLOATS(72, 39, 40, 41, 42, 43, 44) MATMUX_FLOATS(80, 43, 44, 45, 46, 47, 48)
+MATMUX_FLOATS(88, 47, 48, 49, 50, 51, 52) MATMUX_FLOATS(96, 51, 52, 53, 54, 55, 56)
+MATMUX_FLOATS(104, 55, 56, 57, 58, 59, 60) MATMUX_FLOATS(112, 59, 60, 61, 62, 63, 64)
+MATMUX_FLOATS(120, 63, 64, 65, 66, 67, 68) MATMUX_FLOATS(128, 67, 68, 69, 70, 71, 72)
+MATMUX_FLOATS(136, 71, 72, 73, 74, 75, 76) MATMUX_FLOATS(144, 75, 76, 77, 78, 79, 80)
+MATMUX_FLOATS(152, 79, 80, 81, 82, 83, 84) MATMUX_FLOATS(160, 83, 84, 85, 86, 87, 88)
+MATMUX_FLOATS(168, 87, 88, 89, 90, 91, 92) MATMUX_FLOATS(176, 91, 92, 93, 94, 95, 96)
+MATMUX_FLOATS(184, 95, 96, 97, 98, 99, 100) MATMUX_FLOATS(192, 99, 100, 101, 102, 103, 104)
+MATMUX_FLOATS(200, 103, 104, 105, 106, 107, 108) MATMUX_FLOATS(208, 107, 108, 109, 110, 111, 112)
+MATMUX_FLOATS(256, 131, 132, 133, 134, 135, 136)
 
 MATMUX_INTS(8, 7, 8) MATMUX_INTS(16, 11, 12) MATMUX_INTS(24, 15, 16) MATMUX_INTS(32, 19, 20)
 MATMUX_INTS(48, 27, 28) MATMUX_INTS(64, 35, 36) MATMUX_INTS(80, 43, 44) MATMUX_INTS(96, 51, 52)

@@ -58,8 +58,20 @@ struct StageGeometry {
     return loop.block_scaled() ? round_up(tiling.m + tiling.n / scale_granule(), 4) : 0;
   }
 
+  // A b that is decoded comes in units of 16 lines by 128 of K, also where it is plain bytes.
+  [[nodiscard]] MATMUX_FN constexpr int k_units() const { return k_blocks / size_of(loop.a.type); }
+  [[nodiscard]] MATMUX_FN constexpr int unit_bytes() const {
+    return loop.b.packing.is_packed() ? loop.b.packing.unit_bytes() : kUnitRows * kUnitDepth;
+  }
+
+  /// What a stage holds of so many lines of b.
+  [[nodiscard]] MATMUX_FN constexpr int b_bytes(int lines) const {
+    return loop.decodes_b() ? lines / kUnitRows * unit_bytes() * k_units() : lines * tiling.k;
+  }
+
+  /// Stages start where the swizzle does.
   [[nodiscard]] MATMUX_FN constexpr int stage_bytes(int loaded_rows) const {
-    return (loaded_rows + cols) * tiling.k;
+    return cols * tiling.k + round_up(b_bytes(loaded_rows), kSwizzleRows * kBlockBytes);
   }
   [[nodiscard]] MATMUX_FN constexpr int stage_scale_bytes() const { return k_blocks * scale_floats() * 4; }
 

@@ -20,8 +20,8 @@ class OperandLoader {
         map_(kIsMnMajor || own_lines_ == lines / kSharers ? &maps.whole : &maps.edge),
         arriving_lines_(round_up(max(min(lines, extent - first), 0), kIsMnMajor ? kChunkLines : 1)) {}
 
-  /// From all sharers together.
-  MATMUX_DEVICE int arriving_lines() const { return arriving_lines_; }
+  /// What one request brings, from all sharers together.
+  MATMUX_DEVICE int arriving_bytes(int /*k*/) const { return arriving_lines_ * kBlockBytes; }
 
   /// Loads the K block at `k`, from `skip` lines further on in the operand.
   MATMUX_DEVICE void request(u32 tile, int k, int skip, Mbarrier full, u16 sharers, u64 policy) const {
@@ -55,6 +55,58 @@ class OperandLoader {
   int offset_, first_, own_lines_;
   const TensorMap* map_;
   int arriving_lines_;
+};
+
+/// The same for a packed b. A tile's units at one K are contiguous, so a slice is one bulk copy.
+///
+/// Stages may reach beyond K, where a is zero, and any finite weights will do. So the last units repeat, and
+/// where those lack their second half, it keeps stale codes, which are finite under the scales of a real
+/// header.
+template <int kUnitBytes, int kSharers>
+class PackedLoader {
+ public:
+  MATMUX_DEVICE PackedLoader(const PackedMatrix& b, int first, int lines, int extent, u32 index)
+      : b_(b),
+        arriving_units_(ceil_div(max(min(lines, extent - first), 0), kUnitRows)),
+        offset_(index * (lines / kSharers / kUnitRows)),
+        own_units_(min(lines / kSharers / kUnitRows, arriving_units_ - offset_)),
+        first_(first / kUnitRows + offset_) {}
+
+  MATMUX_DEVICE int arriving_bytes(int k) const { return arriving_units_ * unit_bytes(k); }
+
+  MATMUX_DEVICE void request(u32 tile, int k, int skip, Mbarrier full, u16 sharers, u64 policy) const {
+    const auto copy = [&](int first, int bytes) {
+      const u32 to = tile + (offset_ + first) * kUnitBytes;
+      if constexpr (kSharers > 1) {
+        bulk_multicast(to, at(k, skip) + first * bytes, bytes, full, sharers, policy);
+      } else {
+        bulk_load(to, at(k, skip) + first * bytes, bytes, full, policy);
+      }
+    };
+    if (unit_bytes(k) == kUnitBytes) {
+      if (own_units_ > 0) copy(0, own_units_ * kUnitBytes);
+    } else {
+#pragma unroll 1
+      for (int unit = 0; unit < own_units_; ++unit) copy(unit, b_.last_unit_bytes);
+    }
+  }
+
+  MATMUX_DEVICE void prefetch(int k, int skip, u64 policy) const {
+    if (own_units_ > 0) bulk_prefetch(at(k, skip), own_units_ * unit_bytes(k), policy);
+  }
+
+ private:
+  MATMUX_DEVICE int unit_bytes(u32 k) const {
+    return int(k / kUnitDepth) < b_.depth - 1 ? kUnitBytes : b_.last_unit_bytes;
+  }
+
+  MATMUX_DEVICE const u8* at(u32 k, u32 skip) const {
+    return b_.data + min(int(k / kUnitDepth), b_.depth - 1) * b_.depth_stride +
+           i64{first_ + int(skip / kUnitRows)} * unit_bytes(k);
+  }
+
+  const PackedMatrix& b_;
+  int arriving_units_, offset_, own_units_, first_;
 };
 
 }  // namespace matmux::sm90_sm100

@@ -32,7 +32,8 @@ struct PdlParams {
   Early early_b;
   Release release;
   int release_lead;  ///< For near_end: how many K steps are still to be requested at the release, at least 1.
-  int step_ns;       ///< The interval between early requests of K steps.
+  int most_early_steps;  ///< for a b that is decoded
+  int step_ns;           ///< The interval between early requests of K steps.
   int lead_ns;  ///< How far those requests run ahead of their pace, so that the first few go out at once.
 };
 
@@ -55,6 +56,7 @@ struct Params {
   bool streams_b;              ///< All readers of a line of b run together, so it need not stay in L2.
   EpilogueParams epilogue;
   BlockScales scales;
+  PackedMatrix packed;  ///< a packed b, which needs no tensor map
   OperandMaps a, b;
   TensorMap c_subtiles, residual_subtiles;
 };

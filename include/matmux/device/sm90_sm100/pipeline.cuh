@@ -9,7 +9,7 @@
 namespace matmux::sm90_sm100 {
 
 /// One warp role's position in the pipeline. A stage holds, for each of its K blocks, the row operand and
-/// then the column operand.
+/// then the column operand. Where b is decoded, it holds all the K blocks of a, and then all the units of b.
 template <StageGeometry G>
 class Pipeline {
  public:
@@ -21,10 +21,23 @@ class Pipeline {
 
   MATMUX_DEVICE int stages() const { return stages_; }
 
+  // For a b that is decoded.
+  MATMUX_DEVICE int loaded_rows() const { return row_bytes_ / kBlockBytes; }
+  /// From a unit of b to the next one along K.
+  MATMUX_DEVICE u32 unit_stride() const { return u32(loaded_rows()) / kUnitRows * kUnitBytes; }
+
+  MATMUX_DEVICE u32 stage_bytes() const {
+    return G.cols * G.tiling.k + round_up(kUnitsPerStage * unit_stride(), kSwizzleRows * kBlockBytes);
+  }
+
   // Addresses in the current stage.
   MATMUX_DEVICE u32 block_bytes() const { return row_bytes_ + G.cols * kBlockBytes; }
   MATMUX_DEVICE u32 rows(int k_block) const { return data_ + block_number(k_block) * block_bytes(); }
-  MATMUX_DEVICE u32 cols(int k_block) const { return rows(k_block) + row_bytes_; }
+  MATMUX_DEVICE u32 cols(int k_block) const {
+    return kDecodes ? data_ + index_ * stage_bytes() + k_block * G.cols * kBlockBytes
+                    : rows(k_block) + row_bytes_;
+  }
+  MATMUX_DEVICE u32 units(int k_unit) const { return cols(G.k_blocks) + k_unit * unit_stride(); }
   MATMUX_DEVICE float* scales(int k_block) const {
     constexpr int floats = G.scale_floats();
     return reinterpret_cast<float*>(shared_memory() + (barriers_ - data_)) +
@@ -67,6 +80,10 @@ class Pipeline {
   }
 
  private:
+  static constexpr bool kDecodes = G.loop.decodes_b();
+  static constexpr u32 kUnitBytes = G.unit_bytes();
+  static constexpr u32 kUnitsPerStage = G.k_units();
+
   MATMUX_DEVICE u32 block_number(int k_block) const { return index_ * G.k_blocks + k_block; }
 
   u32 data_, barriers_, row_bytes_, stages_;

@@ -16,7 +16,7 @@ class Producer {
 
   /// One thread calls this before anything else, since the first load cannot start without the maps.
   static MATMUX_DEVICE void prefetch_tensormaps(const Params& params) {
-    prefetch_tensormap(params.b.whole);
+    if constexpr (!kIsPacked) prefetch_tensormap(params.b.whole);
     prefetch_tensormap(params.a.whole);
   }
 
@@ -61,17 +61,32 @@ class Producer {
   using Place = Cluster<G>;
   static constexpr int kBlockDepth = G.block_depth();
   static constexpr int kHalves = G.halves;
+  static constexpr bool kDecodes = G.loop.decodes_b();
+  static constexpr bool kIsPacked = G.loop.b.packing.is_packed();
+  // Each half of b comes in so many requests a stage, of so much K.
+  static constexpr int kRequestsOfB = kDecodes ? G.k_units() : G.k_blocks;
+  static constexpr int kDepthOfB = kDecodes ? kUnitDepth : kBlockDepth;
 
   /// Under swiglu, b's loader runs twice: for the gates, and for the ups, which lie c's width further on.
   struct Loaders {
     OperandLoader<G.loop.a.layout, G.tiling.m, Place::kN> a;
-    OperandLoader<G.loop.b.layout, G.tiling.n / kHalves, Place::kM> b;
+    conditional_t<kIsPacked, PackedLoader<G.unit_bytes(), Place::kM>,
+                  OperandLoader<G.loop.b.layout, G.tiling.n / kHalves, Place::kM>>
+        b;
     int up_offset;
   };
 
+  MATMUX_DEVICE const auto& source_of_b() const {
+    if constexpr (kIsPacked) {
+      return p_.packed;
+    } else {
+      return p_.b;
+    }
+  }
+
   MATMUX_DEVICE Loaders loaders_of(const Tile& tile) const {
     return {{p_.a, tile.m, p_.box_m, tile.m_end, Place::n()},
-            {p_.b, tile.n, p_.box_n / kHalves, tile.n_end, Place::m()},
+            {source_of_b(), tile.n, p_.box_n / kHalves, tile.n_end, Place::m()},
             tile.n_end};
   }
 
@@ -80,7 +95,8 @@ class Producer {
   /// would stand in those queues too, and they are what this kernel is waiting for.
   MATMUX_DEVICE void request_early(const Tile& tile) {
     const Loaders loaders = loaders_of(tile);
-    const int steps = min(pipeline_.stages(), tile.steps());
+    // A narrow b is used up sooner than the wait ends, so what does not fit in the stages goes on into L2.
+    const int steps = min(kDecodes ? p_.pdl.most_early_steps : pipeline_.stages(), tile.steps());
     const u32 began = globaltimer();
     Pipeline<G> ahead = pipeline_;
 #pragma unroll 1
@@ -89,7 +105,7 @@ class Producer {
       do {
         if (pipeline_.previous_kernel_done().test(0)) return;
       } while (globaltimer() - began < due);
-      if (p_.pdl.early_b == Early::into_smem) {
+      if (p_.pdl.early_b == Early::into_smem && (!kDecodes || i < pipeline_.stages())) {
         request_b(ahead, loaders, tile.k_begin + i);
         ++requested_early_;
       } else {
@@ -100,23 +116,27 @@ class Producer {
 
   MATMUX_DEVICE void prefetch_b(const Loaders& loaders, int step) const {
 #pragma unroll
-    for (int i = 0; i < G.k_blocks * kHalves; ++i) {
-      loaders.b.prefetch((step * G.k_blocks + i % G.k_blocks) * kBlockDepth,
-                         i / G.k_blocks * loaders.up_offset, l2_policy(p_.streams_b));
+    for (int i = 0; i < kRequestsOfB * kHalves; ++i) {
+      loaders.b.prefetch((step * kRequestsOfB + i % kRequestsOfB) * kDepthOfB,
+                         i / kRequestsOfB * loaders.up_offset, l2_policy(p_.streams_b));
     }
   }
 
   /// b is always requested before a, so this tells the barrier how many bytes the whole stage has.
   MATMUX_DEVICE void request_b(const Pipeline<G>& stage, const Loaders& loaders, int step) const {
-    stage.full().arrive_expect_tx((loaders.a.arriving_lines() + kHalves * loaders.b.arriving_lines()) *
-                                  G.tiling.k);
+    int bytes = G.k_blocks * loaders.a.arriving_bytes(0);
 #pragma unroll
-    for (int i = 0; i < G.k_blocks * kHalves; ++i) {
-      const int block = i % G.k_blocks;
-      const int half = i / G.k_blocks;
-      const u32 to =
-          (G.tiling.swap ? stage.rows(block) : stage.cols(block)) + half * (p_.box_n / 2) * kBlockBytes;
-      loaders.b.request(to, (step * G.k_blocks + block) * kBlockDepth, half * loaders.up_offset, stage.full(),
+    for (int i = 0; i < kRequestsOfB; ++i)
+      bytes += kHalves * loaders.b.arriving_bytes((step * kRequestsOfB + i) * kDepthOfB);
+    stage.full().arrive_expect_tx(bytes);
+#pragma unroll
+    for (int i = 0; i < kRequestsOfB * kHalves; ++i) {
+      const int block = i % kRequestsOfB;
+      const int half = i / kRequestsOfB;
+      const u32 to = kDecodes ? stage.units(block) + half * (stage.unit_stride() / 2)
+                              : (G.tiling.swap ? stage.rows(block) : stage.cols(block)) +
+                                    half * (p_.box_n / 2) * kBlockBytes;
+      loaders.b.request(to, (step * kRequestsOfB + block) * kDepthOfB, half * loaders.up_offset, stage.full(),
                         Place::sharers_of_b(), l2_policy(p_.streams_b));
     }
   }

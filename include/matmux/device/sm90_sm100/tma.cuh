@@ -67,4 +67,26 @@ MATMUX_DEVICE void bulk_load(u32 to, const void* from, u32 bytes, Mbarrier full)
       : "memory");
 }
 
+MATMUX_DEVICE void bulk_load(u32 to, const void* from, u32 bytes, Mbarrier full, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+      "[%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(full.address), "l"(policy)
+      : "memory");
+}
+
+MATMUX_DEVICE void bulk_multicast(u32 to, const void* from, u32 bytes, Mbarrier full, u16 ranks, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4, %5;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(full.address), "h"(ranks), "l"(policy)
+      : "memory");
+}
+
+MATMUX_DEVICE void bulk_prefetch(const void* from, u32 bytes, u64 policy) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes),
+               "l"(policy)
+               : "memory");
+}
+
 }  // namespace matmux::sm90_sm100

@@ -38,7 +38,7 @@ struct Engine {
   std::function<void(std::span<float> values)> all_reduce{};
 };
 
-/// All ranks give the same.
+/// All ranks must pass the same options.
 struct CommunicatorOptions {
   /// Demands a path, which is an error where it does not work.
   std::optional<Path> path{};
@@ -64,9 +64,9 @@ struct AllReduceOptions {
   Stream stream = nullptr;
 };
 
-/// One rank's share of the buffers that the ranks map. All ranks construct theirs together, and then make the
-/// same calls in the same order. It serves one thread and one stream at a time, and must outlive the graphs
-/// that hold its calls.
+/// One rank's handle to the group, with the buffers that the ranks share. All ranks construct theirs
+/// together, and then make the same calls in the same order. It serves one thread and one stream at a time,
+/// and must outlive the graphs that hold its calls.
 class Communicator {
  public:
   /// `nccl` is an ncclComm_t on the context's GPU. It is not used after this returns.

@@ -1,5 +1,5 @@
-// all_reduce and matmul_all_reduce: checks a call, and cuts it into pieces. Every rank must cut alike, so the
-// cuts depend only on what the signature covers.
+// all_reduce and matmul_all_reduce. Each validates a call and cuts c into pieces that fit the buffers. All
+// ranks must cut at the same places, so the cuts depend only on what the ranks compare: the call's signature.
 #include <algorithm>
 
 #include "comm/state.hpp"
@@ -11,14 +11,15 @@ namespace {
 using comm::Piece;
 using comm::Reduction;
 
-/// Pieces start at whole tiles of any product.
+/// Pieces start at multiples of this, so that no tile of a product straddles two pieces.
 constexpr std::int64_t kRowMultiple = 256;
-// A product is cut in four for the sake of overlap, but not into pieces that leave its kernel short of work.
+// A large product is cut into up to four pieces, so that the sum of one overlaps the product of the next. A
+// piece is never so small that its kernel would leave SMs idle.
 constexpr std::int64_t kPiecesToOverlap = 4;
 constexpr std::int64_t kFewestRowsToOverlap = 512;
 constexpr std::int64_t kFewestElementsToOverlap = 4 << 20;
 
-/// matmul's own checks, under another name.
+/// Validates as matmul() does, but names `operation` in the error.
 Problem problem_of(std::string_view operation, const View& c, const ConstView& a, const ConstView& b,
                    const Options& options) {
   Argument{operation, "c", c}.require_type({DType::bf16, DType::f16, DType::f32, DType::e4m3, DType::e5m2});
@@ -40,7 +41,7 @@ u32 signature_of(const EpilogueParams& p, DType terms, bool follows_product) {
   return hash % (1U << comm::kSignatureBits);
 }
 
-/// `x` has no data where a product makes the terms.
+/// If a product writes the terms straight into the buffer, `x` gives only their type.
 Reduction reduction_of(std::string_view operation, const Call& call, const Problem& problem,
                        const ConstView& x, bool follows_product) {
   EpilogueParams epilogue = call.epilogue(problem);
@@ -49,7 +50,7 @@ Reduction reduction_of(std::string_view operation, const Call& call, const Probl
   return {operation, epilogue, x, signature, call.options.pdl, call.options.stream};
 }
 
-/// An empty call has one piece too, since the other ranks' may not be empty.
+/// Even an empty call has one piece. If another rank's call is not empty, the mismatch is then noticed.
 std::vector<Piece> cut(const View& c, std::int64_t most_elements, std::int64_t most_rows = kMaxExtent) {
   if (c.empty()) return {Piece{0, 0, 0, 0}};
   const std::int64_t cols = std::min(c.cols, most_elements);
@@ -70,7 +71,8 @@ std::int64_t rows_to_overlap(const View& c) {
   return c.rows < 2 * rows ? kMaxExtent : round_up(rows, kRowMultiple);
 }
 
-/// The options of a piece's product, which has the scales and no later step.
+/// The options for one piece's product. It applies the scales; the rest of the epilogue follows the sum over
+/// ranks.
 Options before_sum(Options options, const Piece& piece) {
   options.bias = options.residual = std::nullopt;
   options.activation = Activation::none;
@@ -94,7 +96,7 @@ void all_reduce(const View& c, const ConstView& x, Communicator& communicator,
     fail(ErrorKind::argument, "{}: swiglu needs an even number of columns, but x has {}", operation, x.cols);
   result.require_shape(x.rows, x.cols / halves);
 
-  // The steps are those of a product with no K.
+  // The epilogue is validated as that of a product with K = 0.
   const ConstView a{nullptr, DType::f32, x.rows, 0};
   const ConstView b{nullptr, DType::f32, 0, x.cols};
   const Options ops{.bias = options.bias,
@@ -148,15 +150,17 @@ void matmul_all_reduce(const View& c, const ConstView& a, const ConstView& b, Co
     if (c.empty()) return;
     const bool is_beside = overlaps && index > 0;
     Options own = before_sum(options, piece);
-    // The first waits, since the last call's terms may still be in its place. The others start once the
-    // reduction before them has, and so after the one that last read their place has ended.
+    // The first piece waits for the previous kernel, which may still be reading the buffer that it writes.
+    // Later pieces need not wait. Each starts only after the previous piece's reduction has started, and by
+    // then the reduction that last read its buffer has ended.
     if (own.pdl != Pdl::off && (is_beside || own.pdl == Pdl::no_wait))
       own.pdl = is_beside ? Pdl::no_wait : Pdl::on;
     const View terms = route.place_for(reduction);
     const ConstView rows = a.block(piece.row, 0, piece.rows, a.cols);
     use(*state.launcher(Problem::of(terms, rows, b, own), is_beside), Call{terms, rows, b, own, nullptr});
   };
-  // Whatever can be refused is, and all is compiled, before the other ranks begin to wait.
+  // Validate and compile every piece first. An error or a long compilation between two pieces would leave the
+  // other ranks waiting.
   for (std::size_t index = 1; index < pieces.size(); ++index)
     with_product(index, [](const Launcher&, const Call&) {});
   for (std::size_t index = 0; index < pieces.size(); ++index) {

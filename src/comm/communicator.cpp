@@ -19,7 +19,7 @@ void check_engine(const Engine& engine) {
   if (!engine.all_gather) fail(ErrorKind::argument, "Communicator: the engine has no all_gather");
 }
 
-/// Each rank checks what all have given, so that they refuse together.
+/// Every rank checks the options of all ranks, so a mistake on one throws on all.
 void check_options(const comm::Team& team, const Engine& engine, Platform platform,
                    const CommunicatorOptions& options) {
   struct Given {
@@ -104,7 +104,8 @@ void Communicator::State::check(std::string_view operation) const {
 
 std::shared_ptr<const Launcher> Communicator::State::launcher(const Problem& problem, bool beside_reduction) {
   if (!beside_reduction) return context.state_->launcher(problem, nullptr);
-  // A product's blocks fill their multiprocessors, and one that had to wait for room would hold up the rest.
+  // A product's block takes a whole SM. If it had to wait for an SM that the reduction holds, it would delay
+  // the whole product, so the product is planned for the remaining SMs.
   return beside_reductions.get(problem, nullptr, [&] {
     Device rest = context.device();
     rest.units -= route->units_beside_product();

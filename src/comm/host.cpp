@@ -41,7 +41,8 @@ class HostRoute final : public Route {
   [[nodiscard]] std::string failure() const override { return failure_; }
 
  private:
-  /// The signature goes first and alone, since an engine may do anything with sizes that differ.
+  /// The signatures are compared in a call of their own, since an engine's behaviour is undefined if the
+  /// ranks pass different sizes.
   void sum(u32 signature) {
     std::array<float, kHeaderFloats> header{};
     for (int i = 0; i < kHeaderFloats; ++i) header[i] = header_value(signature, i);

@@ -1,4 +1,5 @@
-// What each path does for a Communicator. It sums one piece at a time, and never cuts a call itself.
+// The interface that each path implements for a Communicator. A Route sums one piece at a time;
+// collectives.cpp cuts calls into pieces.
 #pragma once
 
 #include "backend/backend.hpp"
@@ -7,7 +8,8 @@
 
 namespace matmux::comm {
 
-/// Pieces are sized as if their rows were padded to this many elements, which is the longest run.
+/// Pieces are sized as if their rows were padded to this many elements, the most that one vector access
+/// takes.
 constexpr int kLongestRun = kRunBytes / 2;
 
 /// One piece of a validated call.
@@ -19,7 +21,7 @@ struct Reduction {
   Pdl pdl;
   Stream stream;
   Piece piece{};
-  int slot = 0;                 ///< which of two places the product took
+  int slot = 0;                 ///< which of the two buffers the product wrote
   bool beside_product = false;  ///< the next piece's product runs meanwhile
 
   [[nodiscard]] int halves() const { return epilogue.ops.activation == Activation::swiglu ? 2 : 1; }

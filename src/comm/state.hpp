@@ -11,7 +11,8 @@ struct Communicator::State {
   /// Throws if the route has failed.
   void check(std::string_view operation) const;
 
-  /// `beside_reduction`: it is planned for the multiprocessors that a reduction leaves.
+  /// With `beside_reduction`, the product is planned for only those SMs that a concurrent reduction leaves
+  /// free.
   std::shared_ptr<const Launcher> launcher(const Problem& problem, bool beside_reduction);
 
   Context context;

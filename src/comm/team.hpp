@@ -1,4 +1,4 @@
-// The ranks during set-up, where they must fail together if they fail at all.
+// The ranks during set-up. A step that fails on one rank must fail on all, or the others would hang.
 #pragma once
 
 #include <array>

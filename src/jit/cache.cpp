@@ -35,8 +35,8 @@ std::string key_of(const Source& source, std::string_view compiler) {
   return digest(digests);
 }
 
-// An entry is a seal, the slowdown, a zero byte and the binary. The seal covers the key too, so an entry
-// under another's name is as corrupt as a truncated one.
+// An entry holds a checksum (the "seal"), the compiler's remarks on slowdowns, a zero byte and the binary.
+// The checksum also covers the key, so a renamed entry is rejected just as a truncated one is.
 std::string seal(const std::string& key, std::string_view body) { return digest(key + digest(body)); }
 
 std::optional<Compiled> read_entry(const fs::path& path, const std::string& key) {

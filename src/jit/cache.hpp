@@ -21,7 +21,8 @@ class Cache {
 
   [[nodiscard]] const std::filesystem::path& directory() const { return directory_; }
 
-  /// A whole entry, by the compiler of that identity, that only this user or root could have written.
+  /// The entry that the compiler of that identity made, if it is intact and only this user or root could have
+  /// written it.
   [[nodiscard]] std::optional<Compiled> find(const Source& source, std::string_view compiler) const;
 
   /// Compiles unless there is such an entry.

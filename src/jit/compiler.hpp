@@ -25,7 +25,7 @@ class Compiler {
  public:
   virtual ~Compiler() = default;
 
-  /// Name and version. Another identity means another binary.
+  /// The compiler's name and version, which are part of the cache key.
   [[nodiscard]] virtual std::string identity() const = 0;
 
   /// Thread-safe.

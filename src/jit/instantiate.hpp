@@ -12,7 +12,7 @@
 
 namespace matmux::jit {
 
-/// What differs between the two.
+/// What differs between CUDA and HIP.
 struct Dialect {
   std::string_view kernel_attributes;  ///< may refer to `Kernel`
   std::string_view parameter_attributes;

@@ -8,7 +8,8 @@
 
 namespace matmux::hip {
 
-/// Ragged, of two steps, and in OCP FP8, which the two chips read in different ways.
+/// The product that a GPU must get right before it is used. It has ragged edges and two K steps, and is in
+/// OCP FP8, which the two chips handle differently.
 constexpr KnownAnswer kKnownAnswers[] = {{DType::e4m3, "cdna_tiled-16x64x256-stages2", 19, 68, 272}};
 
 /// Opens GPU `ordinal`; without one, the calling thread's current GPU. Throws, saying why, if the runtime,

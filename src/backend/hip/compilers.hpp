@@ -1,4 +1,4 @@
-// Neither compiler needs a GPU.
+// The two compilers for AMD kernels, hipRTC and clang. Neither needs a GPU.
 #pragma once
 
 #include <string_view>
@@ -13,8 +13,8 @@ const jit::Compiler& hiprtc(int architecture);
 /// A clang and lld with the AMDGPU target, and nothing of ROCm. Throws if there is none.
 const jit::Compiler& clang();
 
-/// The identity of every clang. It has no version, so that a machine which has hipRTC in its place still
-/// finds what `precompile` made elsewhere.
+/// The compiler's name in the cache key, for any clang. It leaves out the version, so that a machine with
+/// hipRTC and no clang can still look up the kernels that `precompile` made elsewhere.
 constexpr std::string_view kClangIdentity = "clang";
 
 /// hipRTC, or else clang.

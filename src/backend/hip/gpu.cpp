@@ -53,7 +53,8 @@ void HipQueue::copy(void* to, const void* from, std::size_t bytes) const {
   check(runtime().hipStreamSynchronize(stream_), "copy");
 }
 
-/// A grid counts its threads in 32 bits. These kernels declare their LDS, and ask for no more.
+/// HIP limits a grid to 2^32 threads. These kernels declare their LDS statically, so they ask for no dynamic
+/// LDS.
 void HipQueue::enqueue(Kernel kernel, const Grid& grid, const void* params, const void* hooks) const {
   const auto blocks =
       static_cast<unsigned>(std::clamp<std::int64_t>(grid.blocks, 1, kMaxExtent / grid.threads));

@@ -37,7 +37,7 @@ class HipQueue final : public Queue {
  public:
   HipQueue(Gpu& gpu, Stream stream) : current_(gpu.ordinal()), gpu_(gpu), stream_(stream) {}
 
-  /// Complete when it returns.
+  /// The copy is complete when this returns.
   void copy(void* to, const void* from, std::size_t bytes) const;
 
   void enqueue(Kernel kernel, const Grid& grid, const void* params, const void* hooks) const override;

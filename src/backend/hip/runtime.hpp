@@ -69,7 +69,7 @@ struct Runtime {
   MATMUX_IMPORT(hipEventDestroy);
 };
 
-/// Throws if there is none.
+/// Throws if the HIP runtime cannot be loaded.
 inline const Runtime& runtime() {
   static const Runtime instance;
   return instance;
@@ -92,7 +92,7 @@ inline void check(int status, std::string_view action) {
 /// A stream, an event or a graph, with the function that destroys it.
 using Handle = std::unique_ptr<void, int (*)(void*)>;
 
-/// One that does not wait for the default stream.
+/// A stream that does not synchronise with the default stream.
 inline Handle make_stream() {
   void* stream = nullptr;
   check(runtime().hipStreamCreateWithFlags(&stream, kStreamNonBlocking), "create a stream");

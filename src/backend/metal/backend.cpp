@@ -12,7 +12,8 @@
 namespace matmux::metal {
 namespace {
 
-/// Between them: each type, tile and way of reading, and the reducer.
+/// The products that a GPU must get right before it is used. Together they cover each type, each tile, both
+/// ways of reading an operand, and the reducer.
 constexpr KnownAnswer kKnownAnswers[] = {{DType::f16, "metal_matmul2d-64x64x128", 19, 72, 75},
                                          {.type = DType::bf16,
                                           .config = "metal_matmul2d-16x64x128-planes2",
@@ -85,7 +86,7 @@ class MetalBackend final : public Backend {
 
 }  // namespace
 
-// All contexts share one, so that their calls keep their order, as on CUDA's default stream.
+// All contexts share one command queue, so that their calls keep their order, as on CUDA's default stream.
 std::shared_ptr<Backend> open() {
   static std::mutex mutex;
   static std::weak_ptr<Backend> shared;

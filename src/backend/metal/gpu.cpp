@@ -15,7 +15,8 @@ Device probe(Id gpu) {
   // Older chips run Metal 4 too, but have no matrix units.
   if (!send<bool>(gpu, "supportsFamily:", kGpuFamilyApple10))
     throw AbsentDevice("it must be an Apple M5 or later, but it is " + device.name);
-  // Metal reports neither cores nor bandwidth. Each larger chip has up to twice those of the last.
+  // Metal reports neither the number of cores nor the bandwidth. They are guessed from the name: a Pro, Max
+  // and Ultra each have up to twice as much as the one before.
   const int multiple = device.name.ends_with("Ultra") ? 8
                        : device.name.ends_with("Max") ? 4
                        : device.name.ends_with("Pro") ? 2

@@ -140,8 +140,8 @@ class Encoder {
     if (encoder_ == nullptr) fail(ErrorKind::device, "Metal could not make a command encoder");
     for (const Use& use : uses) {
       send(encoder_, "useResource:usage:", use.buffer.get(), use.usage);
-      // Engines make command buffers that retain nothing. This holds for those too, and for one that is
-      // never committed.
+      // Engines often make command buffers with unretained references. Tying the objects to the command
+      // buffer's own lifetime keeps them alive then too, and frees them even if it is never committed.
       attach(use.buffer.get(), commands);
     }
   }

@@ -10,7 +10,8 @@
 namespace matmux::metal {
 namespace {
 
-/// The CPU cannot address a private buffer, so it gets addresses that nothing else will have.
+/// A private buffer has no CPU address, but views need one. So it is given a range of addresses that nothing
+/// else can have.
 void* reserve_addresses(std::size_t bytes) {
   void* begin = ::mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANON, -1, 0);
   if (begin == MAP_FAILED) fail(ErrorKind::device, "adopt: there are no free addresses for {} bytes", bytes);
@@ -34,7 +35,8 @@ class Registry {
     return handle;
   }
 
-  /// Buffers may wrap the same memory, so the nearest is not always the one.
+  /// Several buffers may wrap overlapping memory, so the one that starts nearest need not be the one that
+  /// holds the range.
   std::optional<Region> holding(std::uintptr_t begin, std::size_t bytes) {
     const std::lock_guard lock(mutex_);
     for (auto entry = std::make_reverse_iterator(regions_.upper_bound(begin)); entry != regions_.rend();

@@ -73,7 +73,8 @@ class Object {
   Id id_ = nullptr;
 };
 
-/// Every other method's result lives until the innermost of these ends. A C++ thread has none of its own.
+/// An autorelease pool. An object that any other method returns lives until the innermost pool ends. A C++
+/// thread has no pool unless it makes one.
 class AutoreleasePool {
  public:
   AutoreleasePool();

@@ -13,17 +13,20 @@ namespace {
 constexpr std::array kTermTypes{DType::bf16, DType::f16, DType::f32};
 static_assert(int(DType::f32) - int(DType::bf16) + 1 == kTermTypes.size());
 
-/// What a link carries in the time of a meeting and its fence: about 3 us at 400 GB/s.
-constexpr std::int64_t kBytesAMeeting = 1200 << 10;
+/// A rank barrier and its fence take about 3 us, in which a link of 400 GB/s carries this much. Two-shot pays
+/// for its extra barrier only if it saves more traffic than that.
+constexpr std::int64_t kBytesPerBarrier = 1200 << 10;
 
 /// For each byte that n ranks sum, multimem sends 1 + 1/n over a rank's link, since its own terms travel to
 /// the switch too. Peer loads send 2(n - 1)/n, which is no more up to n = 3.
 constexpr int kFewestRanksForSwitch = 4;
 
-/// No rank is late for the first calls, so a path that does not work need not take the caller's timeout.
+/// The ranks make the trial sums right after a barrier, so none can be late. A broken path is therefore given
+/// up sooner than the caller's timeout.
 constexpr std::chrono::seconds kTrialTimeout{10};
 
-/// Each rank's shared memory: the Control, two places for small terms, two for any, and one for results.
+/// The layout of the memory that each rank shares: the Control, two buffers for small terms, two for terms of
+/// any size, and one for results.
 struct Places {
   std::int64_t large_bytes;
   std::int64_t small_bytes = large_bytes / 16;
@@ -54,7 +57,8 @@ struct Census {
         return std::memcmp(&other.gpu, &member.gpu, sizeof(CUuuid)) == 0;
       }));
       sharers = std::max(sharers, here);
-      // Ranks on one GPU must all fit on it while they wait, and leave room for the work of the latest.
+      // Ranks that share a GPU spin while they wait for each other. All their blocks must be resident at
+      // once, with SMs to spare for the kernels of a rank that is behind.
       most_blocks = std::clamp(here > 1 ? member.units / (2 * here) : member.units, 1, most_blocks);
       blocks_beside_product = std::min({blocks_beside_product, most_blocks, member.units / 4}) / 2 * 2;
       oldest_architecture = std::min(oldest_architecture, member.architecture);
@@ -95,7 +99,8 @@ class DirectRoute final : public GpuRoute {
       load_kernels(setting.backend, model);
     });
     require_known_answer(team);
-    // What that freed has waited for the GPU, which no rank's first call may keep busy before then.
+    // The trial frees pinned memory, which waits for the whole GPU. This barrier keeps a faster rank on the
+    // same GPU from starting a call that would spin, and so block that wait.
     team.meet();
   }
 
@@ -113,9 +118,9 @@ class DirectRoute final : public GpuRoute {
 
   void reduce(const Reduction& reduction) override {
     const std::int64_t bytes = runs_in(reduction, reduction.x.type) * reduction.halves() * kRunBytes;
-    // For each byte, one shot moves n - 1 over a link, and two shots 2(n - 1)/n.
+    // For each byte of terms, one-shot moves n - 1 bytes over a link, and two-shot 2(n - 1)/n.
     const std::int64_t n = common_.ranks;
-    const bool is_small = bytes <= places_.small_bytes && bytes * (n - 1) * (n - 2) <= kBytesAMeeting * n;
+    const bool is_small = bytes <= places_.small_bytes && bytes * (n - 1) * (n - 2) <= kBytesPerBarrier * n;
     launch(reduction, is_small ? 1 : 2, timeout_);
   }
 
@@ -141,8 +146,8 @@ class DirectRoute final : public GpuRoute {
     });
   }
 
-  /// The switch rounds a sum to the type of its terms. A wider result would show that, as would an FP16 sum
-  /// that overflows before it is scaled.
+  /// NVSwitch rounds a sum to the type of its terms. That would lose bits of a wider result, and could
+  /// overflow an FP16 sum before out_scale brings it into range.
   [[nodiscard]] bool suits_switch(DType terms, const EpilogueOps& ops) const {
     return has_switch_ && size_of(ops.out) <= size_of(terms) && (terms != DType::f16 || !ops.has_out_scale);
   }

@@ -37,7 +37,8 @@ class GpuRoute : public Route {
     common_.report = new (report_.get()) Report{};
   }
 
-  /// Nothing may be freed before this. An error can only be the device's own, which its next user is told.
+  /// Waits for the GPU, which must happen before any buffer is freed. An error here is a sticky device error,
+  /// so it is ignored: the next user of the device gets it.
   void finish_work() const {
     const cuda::CurrentContext current(gpu_.context());
     cuda::driver().cuCtxSynchronize();
@@ -57,7 +58,7 @@ class GpuRoute : public Route {
             runs_across(reduction, type) * kRunBytes / size_of(type)};
   }
 
-  /// All but the offsets.
+  /// The kernel's parameters, except for the buffer offsets, which each route sets.
   [[nodiscard]] Params params_for(const Reduction& reduction, const Queue& queue) const {
     const EpilogueParams& p = reduction.epilogue;
     const std::pair<std::string_view, const void*> arguments[] = {{"x", reduction.x.data},

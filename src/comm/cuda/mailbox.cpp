@@ -24,7 +24,8 @@ sockaddr_un socket_address(const Mailbox::Address& address) {
   return named;
 }
 
-/// A datagram with room for one descriptor. It points into itself.
+/// A datagram with room for one file descriptor. Its header points to its own members, so it must not be
+/// moved.
 struct Envelope {
   struct {
     decltype(Mailbox::Address::password) password;

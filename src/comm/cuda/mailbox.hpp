@@ -9,7 +9,7 @@
 
 namespace matmux::comm {
 
-/// Nothing here blocks: the ranks meet between sending and receiving.
+/// No function here blocks. The caller puts a rank barrier between sending and receiving.
 class Mailbox {
  public:
   /// Anyone on the machine can list the name, but only the ranks are told the password.
@@ -28,7 +28,7 @@ class Mailbox {
 
   void send(int receiver, const Address& to, const Letter& letter) const;
 
-  /// Throws if there is none.
+  /// Throws if no message has arrived.
   [[nodiscard]] Letter receive() const;
 
  private:

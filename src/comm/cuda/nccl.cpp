@@ -13,7 +13,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// After the count of calls and the header, at an address that suits both NCCL and TMA.
+/// In the buffer, the terms follow the call counter and the header, at an offset that is aligned for both
+/// NCCL and TMA.
 constexpr u32 kTermsOffset = 256;
 
 /// A network error leaves NCCL's kernel running for ever, and shows only in the communicator's state.
@@ -25,7 +26,8 @@ void wait_for(const cuda::OwnStream& stream, ncclComm* comm) {
   stream.synchronize();
 }
 
-/// It has an NCCL communicator of its own, since only aborting one ends a wait for a rank that is missing.
+/// This route makes an NCCL communicator of its own. The only way to stop waiting for a missing rank is to
+/// abort the communicator, and the caller's is not ours to abort.
 class NcclRoute final : public GpuRoute {
  public:
   explicit NcclRoute(const Setting& setting) : GpuRoute(setting), units_(setting.backend.device().units) {
@@ -92,7 +94,7 @@ class NcclRoute final : public GpuRoute {
   }
 
  private:
-  /// With the header.
+  /// All-reduces the header and the `floats` terms that follow it.
   void sum(std::size_t floats, CUstream stream) const {
     float* header = reinterpret_cast<float*>(common_.memory[0] + kTermsOffset) - kHeaderFloats;
     nccl().finish(nccl().ncclAllReduce(header, header, kHeaderFloats + floats, NcclType::float32, NcclOp::sum,
@@ -105,7 +107,8 @@ class NcclRoute final : public GpuRoute {
     std::atomic_ref(common_.report->fault).compare_exchange_strong(none, std::bit_cast<u32>(Fault{cause}));
   }
 
-  /// The kernels say which call is in NCCL, so this also sees those that a graph replays.
+  /// The watchdog. The kernels around NCCL's publish the number of the call in flight, so the timeout also
+  /// covers calls that a graph replays.
   void watch(const std::stop_token& stop) {
     std::mutex mutex;
     std::unique_lock lock(mutex);
@@ -129,8 +132,8 @@ class NcclRoute final : public GpuRoute {
     end(nccl().ncclCommAbort);
   }
 
-  /// Either way of ending waits for every graph that holds a call, and may wait for other ranks. That is left
-  /// to a thread, if it takes long.
+  /// Both ncclCommDestroy and ncclCommAbort wait for every graph that holds a call, and may wait for other
+  /// ranks. So they run on a detached thread, and we wait only a few seconds for it.
   void end(decltype(Nccl::ncclCommAbort) way) {
     if (!comm_) return;
     std::packaged_task task([way, comm = comm_.release(), context = gpu_.context()] {

@@ -78,7 +78,7 @@ struct Nccl {
   }
 };
 
-/// Throws if there is none.
+/// Throws if NCCL cannot be loaded.
 inline const Nccl& nccl() {
   static const Nccl instance;
   return instance;

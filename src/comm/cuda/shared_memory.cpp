@@ -127,7 +127,8 @@ std::vector<SharedMemory::Handle> SharedMemory::exchange(const Team& team, int s
 }
 
 void SharedMemory::join_multicast(const Team& team, Handle memory, std::size_t bytes) {
-  // The object takes its own, far coarser, granularity. Only what is bound to it costs memory.
+  // A multicast object has a much coarser granularity than memory has. Rounding its size up is free, since
+  // only what is bound to it takes memory.
   CUmulticastObjectProp properties = multicast_of(team, bytes);
   std::size_t granule = 0;
   Handle object = 0;
@@ -141,7 +142,8 @@ void SharedMemory::join_multicast(const Team& team, Handle memory, std::size_t b
   });
   object = exchange(team, 1, object).front();
 
-  // Binding and mapping block until every GPU has been added, so for ever if one could not be.
+  // Binding and mapping block until every GPU has been added. So the ranks first agree that all were, or a
+  // failure on one would hang the others.
   team.together([&] { check(cu_.cuMulticastAddDevice(object, gpu_), "join a multicast object"); });
   team.together([&] {
     check(cu_.cuMulticastBindMem(object, 0, memory, 0, bytes, 0), "bind memory to a multicast object");

@@ -10,7 +10,7 @@
 
 namespace matmux::comm {
 
-/// The driver's calls for this, as a table, which tests can fill with a model.
+/// The driver functions that this file uses, as a table, so that tests can put a model in their place.
 struct MemoryCalls {
   SharedLibrary library{"the NVIDIA driver", {"libcuda.so.1"}};
   MATMUX_IMPORT(cuGetErrorString);

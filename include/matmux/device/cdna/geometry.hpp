@@ -27,7 +27,8 @@ MATMUX_FN constexpr DType staged_type(DType type, DType partner, int architectur
   return architecture == 942 && type == DType::e4m3 ? DType::e4m3fnuz : type;
 }
 
-/// Stages of both operands, in whose place the sums go afterwards, a subtile of rows at a time.
+/// LDS holds the stages of both operands. After the main loop it is reused for the sums, one epilogue subtile
+/// at a time.
 struct Geometry {
   Tiling tiling;
 

@@ -30,7 +30,8 @@ constexpr Format kFormatOf = is_same_v<T, float>                            ? Fo
                              : is_same_v<T, Int8>                           ? Format::i8
                                                                             : Format::none;
 
-/// Whether this chip's instructions take a T for the number that it is.
+/// Whether this chip's instructions read T's bits as T defines them. FP8 comes in two encodings, and each
+/// chip reads only one.
 template <class T>
 constexpr bool kIsReadRightly = kChip == Chip::gfx942   ? !is_same_v<T, E4m3> && !is_same_v<T, E5m2>
                                 : kChip == Chip::gfx950 ? !is_same_v<T, E4m3Fnuz> && !is_same_v<T, E5m2Fnuz>
@@ -109,8 +110,9 @@ requires(is_8_bit_float(kFirst) && is_8_bit_float(kSecond) && kSide >= 16 && kSi
 };
 #endif
 
-/// SMFMAC, 16x16x32 and 32x32x16, which takes two of each four elements of the first operand, and their
-/// places. This is given all four. Where three are not zero it keeps a NaN, so that the loss shows.
+/// SMFMAC, the 2:4 sparse instruction, at 16x16x32 and 32x32x16. It takes two of every four elements of the
+/// first operand, and their indices. This wrapper is given all four and compresses them. If more than two are
+/// nonzero it substitutes a NaN, so that the loss shows.
 template <int kSide, int kDepth>
 requires(kSide >= 16 && kSide * kDepth == 512) struct Mfma<Format::f16, Format::f16, kSide, kDepth, true> {
   using Operand = Registers<_Float16, 8>;

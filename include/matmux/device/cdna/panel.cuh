@@ -9,8 +9,9 @@ namespace matmux::cdna {
 
 using simt::uint4;
 
-/// Which of an operand's lines a tile takes: `count` from `first` on, and under swiglu as many again from
-/// the second half. Places beyond those repeat the last line, and feed only sums that are dropped.
+/// The lines (rows of a, or columns of b) that a tile takes: `count` from `first` on, and under swiglu as
+/// many again from the up half. Positions past the edge repeat the last line, and their sums are never
+/// stored.
 template <int kLines, bool kGated>
 struct Lines {
   static constexpr int size = kLines;
@@ -34,7 +35,8 @@ MATMUX_FN constexpr u32 halved_as_fnuz(u32 codes) {
   return (codes & is_nonzero) | is_nan | (magnitudes ^ (is_nan - (is_nan >> 7)));
 }
 
-/// An aligned operand is fetched into registers a step ahead. Any other is gathered as it is published.
+/// An aligned operand is loaded into registers one K step ahead. Any other is gathered element by element
+/// when it is written to LDS.
 template <Operand kOperand, DType kStaged, class AnyLines, int kStepBytes>
 class Panel {
   using In = Element<kOperand.type>;
@@ -97,7 +99,7 @@ class Panel {
 
   MATMUX_DEVICE const In* line(int i) const { return source_.at<const In>(lines_[place(i).row], 0); }
 
-  /// With zeros after its first `elements`.
+  /// The chunk, with everything after its first `elements` set to zero.
   static MATMUX_DEVICE Run clipped(Run run, int elements) {
 #pragma unroll
     for (int word = 0; word < kWords; ++word) {

@@ -50,7 +50,7 @@ class Tiled {
   using PanelA = Panel<L.a, kStagedA, LinesA, T.k>;
   using PanelB = Panel<L.b, kStagedB, LinesB, T.k>;
 
-  /// Makes up for operands that were halved on their way into LDS.
+  /// The sums as the epilogue reads them, doubled for each e4m3 operand that gfx942 staged at half its value.
   struct SubtileSums {
     simt::SharedSums<Sum, kSumPitch> staged;
 
@@ -62,15 +62,16 @@ class Tiled {
     }
   };
 
-  /// Blocks are dealt in turn to eight dies, each with an L2 of its own. This gives a die neighbouring tiles.
+  /// The hardware assigns blocks round-robin to eight dies (XCDs), each with its own L2. This renumbers them,
+  /// so that each die gets neighbouring tiles.
   static MATMUX_DEVICE u32 first_work() {
     constexpr u32 dies = 8;
     const u32 block = simt::block_index(), share = simt::block_count() / dies;
     return block < share * dies ? block % dies * share + block / dies : block;
   }
 
-  /// Tiles go down a raster_group of M and then across, so that those which run together are near to a
-  /// square.
+  /// The raster order: tiles go down a group of rows and then across, so that the tiles that run together
+  /// form roughly a square, and share operands in L2.
   static MATMUX_DEVICE simt::Region region_at(const Params& p, i64 tile, i64 tiles_m, i64 tiles_n) {
     constexpr i64 raster_group = 8;
     const i64 top = tile / (raster_group * tiles_n) * raster_group;
@@ -109,7 +110,8 @@ class Tiled {
       publish(k);
       if (k + Wave::depth < end) fetch(k + Wave::depth);
       wave.add_step(stage, stage + T.m * T.k, scales);
-      // With two stages, the barrier after the next one is filled also frees this one.
+      // With two stages, one barrier in each round is enough: the one that follows the filling of the next
+      // stage also frees this one.
       if constexpr (T.stages == 2) stage = stage == lds ? lds + kStageBytes : lds;
       if constexpr (T.stages == 1) simt::__syncthreads();
     }

@@ -73,7 +73,8 @@ class WarpGemm : public LaneLayout<kM, kN, kK, kTransposeC, kSwizzleA, kAccesses
   using FragmentC = Sum[WarpGemm::sum_size];
 
   static MATMUX_DEVICE void add(FragmentC& c, const FragmentA& a, const FragmentB& b) {
-    // The slices take K in another order than the layout has it, but the same for A and for B.
+    // The instructions visit K in another order than the layout's. The order is the same for A and B, so the
+    // sum is unchanged.
 #pragma unroll
     for (int i = 0; i < instructions; ++i) issue(c, a, b, i);
   }
@@ -86,7 +87,8 @@ class WarpGemm : public LaneLayout<kM, kN, kK, kTransposeC, kSwizzleA, kAccesses
                   "WarpGemm: MX scales need gfx950, FP8, and a shape of 16x16x128 or 32x32x64");
     static_assert(kAccesses == 2 && !kSwizzleA,
                   "WarpGemm: MX scales need the instruction's own lane order: two accesses, and no SwizzleA");
-    // An unused bit keeps a constant scale of 2^-127 from being taken for no scale.
+    // The compiler picks the unscaled opcode for constant zeros, but an E8M0 of zero means 2^-127. Setting a
+    // bit that the hardware ignores prevents that.
     constexpr int unused = 1 << 8;
     if constexpr (kChip == Chip::gfx950)
       issue(c, a, b, 0, unused | (kTransposeC ? b_scale : a_scale),

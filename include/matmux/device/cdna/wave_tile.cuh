@@ -6,7 +6,8 @@
 
 namespace matmux::cdna {
 
-/// The waves' fragments alternate, down and across, so that every subtile of rows has a share of each wave's.
+/// The waves' MMA tiles are interleaved in both directions, so that every wave has work in each epilogue
+/// subtile.
 template <Tiling T, Mainloop L, DType kStagedA, DType kStagedB>
 class WaveTile {
   static constexpr Geometry G{T};
@@ -16,12 +17,14 @@ class WaveTile {
   static constexpr int kColsApart = G.waves_across() * kFragmentSide;
   static constexpr int kDown = T.m / kRowsApart;
   static constexpr int kAcross = T.n / kColsApart;
-  // Only where the second half of b starts off the grid can a lane's four columns lie in two scale blocks.
+  // A lane's four columns share one block scale, unless the up half of a gated b starts at a column that is
+  // not a multiple of four.
   static constexpr int kScalesAFragment = L.gated ? 4 : 1;
   static_assert(kScaleBlock % kSliceDepth == 0, "a slice has one scale");
 
   using Partial = conditional_t<kStagedA == DType::i8, int, float>;
-  // TransposeC gives a lane four neighbours along N. Two accesses make each of its runs of K one chunk.
+  // With TransposeC, a lane's sums are four neighbours along N. With an access count of 2, each part of K
+  // that it loads is one 16-byte chunk.
   using Gemm = WarpGemm<Element<kStagedA>, Element<kStagedB>, Partial, kFragmentSide, kFragmentSide,
                         kSliceDepth, true, false, false, 2>;
 
@@ -104,7 +107,7 @@ class WaveTile {
  private:
   static MATMUX_DEVICE int lane() { return simt::thread_index() % kLanes; }
 
-  /// Of a fragment, in the tile.
+  /// The position of an MMA tile within the block's tile.
   static MATMUX_DEVICE Place corner(int down, int across) {
     constexpr int waves_down = G.waves_down();
     const int wave = simt::thread_index() / kLanes;
@@ -112,7 +115,7 @@ class WaveTile {
             across * kColsApart + wave / waves_down * kFragmentSide};
   }
 
-  /// Of the first of this lane's four sums in a fragment.
+  /// The position of the first of this lane's four sums within an MMA tile.
   static MATMUX_DEVICE Place sum_place(int down, int across) {
     const Place within = Gemm::c_place(lane(), 0);
     return {corner(down, across).row + within.row, corner(down, across).col + within.col};

@@ -1,7 +1,7 @@
 // The sum over ranks that map each other's memory, with its epilogue.
 //
-// In one shot, every rank adds all the terms. In two, each adds and finishes a slice, and sends that to all:
-// less traffic, for one more rank barrier.
+// One-shot: every rank loads and adds all ranks' terms. Two-shot: each rank adds one slice, runs the epilogue
+// on it, and stores it to all ranks. That moves fewer bytes, but needs a second rank barrier.
 #pragma once
 
 #include "matmux/device/comm/fabric.cuh"
@@ -38,7 +38,8 @@ class AllReduce {
     const bool copies_in = p.x.data != nullptr;
     if (copies_in && !barrier.has_failed()) copy_in(p, runs, terms, epilogue.is_gated() ? 2 : 1);
     if (!barrier.open(copies_in)) return false;
-    // Not before: the next kernel's blocks could take the SMs that a rank on the same GPU needs to get here.
+    // The next kernel is released only now. Earlier, its blocks could take the SMs that another rank on the
+    // same GPU needs to reach the barrier.
     simt::griddepcontrol_launch_dependents();
 
     const auto load = [&](u32 index) { return Fabric::template load<T>(p, terms + index * kRunBytes); };
@@ -56,8 +57,9 @@ class AllReduce {
           });
     });
 
-    // Terms that alternate between two places are safe until the call after the next, which no rank reaches
-    // before all have left this one. Any others are safe only once all have said that they have read them.
+    // Terms that are double-buffered need no closing barrier. Their buffer is next written two calls from
+    // now, and the next call's opening barrier comes first. Otherwise a rank must not return until all have
+    // read its terms.
     if constexpr (kShots == 1) return p.terms != p.terms_when_odd || barrier.close(false);
     if (!barrier.close(true)) return false;
     copy_out(p, runs);

@@ -47,7 +47,7 @@ struct AfterNccl : AroundNccl {
                          header_of(p)[threadIdx.x] != float(p.ranks) * header_value(p.signature, threadIdx.x);
     if (differs) tell_host(*p.report, same_bits<u32>(Fault{Cause::mismatch}));
     if (blockIdx.x == 0 && threadIdx.x == 0) shared_word(p.report->in_flight) = 0;
-    // The host notes a fault before it makes NCCL give up.
+    // The host records a fault before it aborts NCCL, so an aborted sum is always seen here.
     if (__syncthreads_or(differs || (threadIdx.x == 0 && shared_word(p.report->fault) != 0)))
       return fill_with_nan(runs, p.epilogue);
 

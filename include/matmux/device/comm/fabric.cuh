@@ -1,4 +1,5 @@
-// The two ways to reach every rank's memory. Each loads the terms of a run, adds those, and stores to all.
+// The two ways to reach every rank's memory: peer loads and stores, or multimem. Each can load the ranks'
+// terms, add them, and store a result to all ranks.
 #pragma once
 
 #include "matmux/device/comm/multimem.cuh"
@@ -61,8 +62,8 @@ struct MultimemInstructions {
   }
 };
 
-/// The switch adds, in FP32 and in an order of its own, and rounds the sum to the type of the terms. So the
-/// results are never wider than those.
+/// NVSwitch adds in FP32, in an unspecified order, and rounds the sum to the type of the terms. So the host
+/// uses it only for results that are no wider than the terms.
 template <class Instructions>
 struct Switch {
   static constexpr int batch = 4;
@@ -78,7 +79,7 @@ struct Switch {
     return widened<T>(reduced);
   }
 
-  /// Only floats come in vectors, and a store leaves their bits alone.
+  /// multimem.st has vector forms only for floats. A store does not change bits, so it serves any type.
   template <int kWords>
   static MATMUX_DEVICE void broadcast(const Params& p, u32 offset, const Vec<kWords, u32>& words) {
     if constexpr (sizeof words <= kRunBytes) {
@@ -88,7 +89,8 @@ struct Switch {
     }
   }
 
-  /// What is written at the multicast address is read at an ordinary one, and the other way round.
+  /// The same memory is accessed through both its multicast and its ordinary address, which needs a proxy
+  /// fence.
   static MATMUX_DEVICE void publish() { asm volatile("fence.proxy.alias; fence.acq_rel.sys;" ::: "memory"); }
 };
 

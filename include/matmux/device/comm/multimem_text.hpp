@@ -94,8 +94,8 @@ MATMUX_FN constexpr Text text_of(Instruction instruction, int count, int width, 
   return text;
 }
 
-/// An asm statement takes text only from an array of its own. From {0}, the indices double until they fill
-/// it.
+/// An asm statement takes computed text only from a named array. This builds one, letter by letter, from a
+/// pack of indices that starts as {0} and doubles until it is long enough.
 template <class Form, int... kIndex>
 struct Spelled : Spelled<Form, kIndex..., (kIndex + int(sizeof...(kIndex)))...> {};
 

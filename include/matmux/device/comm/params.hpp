@@ -5,18 +5,19 @@
 
 namespace matmux::comm {
 
-constexpr int kMostRanks = 8;  ///< that map each other's memory
+constexpr int kMostRanks = 8;  ///< on the paths where ranks map each other's memory
 constexpr int kMostBlocks = 128;
 constexpr int kThreads = 512;
 
-/// A thread takes a run of neighbours along a row at a time. In the buffers, rows are padded to whole runs.
+/// A thread moves a "run" of so many bytes along a row at a time. In the buffers, rows are padded to whole
+/// runs.
 constexpr int kRunBytes = 16;
 
 /// A signature is a hash of all that the ranks of a call must agree on.
 constexpr int kSignatureBits = 24;
 
-/// Where a sum is left to another library, so many floats go before it: the signature's bits, which then add
-/// up to all or nothing.
+/// On the NCCL path, so many floats precede the terms, each holding one bit of the signature. If all ranks
+/// made the same call, each adds up to zero or to the number of ranks.
 constexpr int kHeaderFloats = 32;
 
 MATMUX_FN constexpr float header_value(u32 signature, int index) { return float(signature >> index & 1); }
@@ -40,10 +41,11 @@ struct Report {
 
 /// The start of each rank's shared memory. It begins as zeros.
 struct Control {
-  /// By the call's parity, the barrier's round, the block and the sender: the call's number, above its
-  /// signature.
+  /// Indexed by the call's parity, the barrier (opening or closing), the block and the sending rank. Each
+  /// word holds the call's number above its signature.
   u64 arrivals[2][2][kMostBlocks][kMostRanks];
-  /// The same for all blocks, but each has its own to count on. Graphs replay, so the host cannot count.
+  /// The number of calls so far. Each block has its own copy, so that blocks need not synchronise. The count
+  /// is kept on the GPU because the host does not see a graph's replays.
   u64 calls[kMostBlocks];
   u32 fault;
 };
@@ -60,7 +62,7 @@ struct Params {
   u64 timeout_ns;
   int rank, ranks;
   u32 signature;
-  // Offsets into that memory.
+  // The next three are offsets into each rank's memory.
   u32 terms;           ///< under swiglu, all of the piece's gates, and then all of its ups
   u32 terms_when_odd;  ///< in calls of an odd number
   u32 results;

@@ -1,5 +1,5 @@
-// The barrier between a block and its counterparts on the other ranks. It also compares their calls, gives up
-// after a time, and spreads the news of a fault.
+// The barrier between the blocks of the same index on all ranks. It also checks that the ranks made the same
+// call, times out, and tells every rank of a fault.
 #pragma once
 
 #include "matmux/device/comm/runs.cuh"
@@ -12,12 +12,13 @@ MATMUX_DEVICE volatile T& shared_word(T& word) {
   return word;
 }
 
-/// The first fault is the one that says why.
+/// Only the first fault is kept, since later ones follow from it.
 MATMUX_DEVICE void tell_host(Report& report, u32 fault) {
   if (shared_word(report.fault) == 0) shared_word(report.fault) = fault;
 }
 
-/// A call has up to two barrier. Construction reads global memory, so under PDL it comes after the wait.
+/// A call has an opening barrier, and may have a closing one. The constructor reads global memory, so under
+/// PDL it must come after griddepcontrol.wait.
 template <int kRanks, class Fabric>
 class RankBarrier {
  public:
@@ -30,11 +31,12 @@ class RankBarrier {
   [[nodiscard]] MATMUX_DEVICE bool is_odd_call() const { return call_ % 2 != 0; }
   [[nodiscard]] MATMUX_DEVICE bool has_failed() const { return fault_ != 0; }
 
-  /// Each returns, to the whole block, whether all came. `publishes`: the others will read what this block
-  /// has written. What earlier kernels wrote needs no fence.
+  /// open() and close() tell the whole block whether all ranks arrived. Set `publishes` if other ranks will
+  /// read what this block has written, which needs a fence. Writes of earlier kernels need none.
   MATMUX_DEVICE bool open(bool publishes) {
     const bool all_came = sync(0, publishes);
-    // Block 0 also counts for the blocks that this grid does not have.
+    // Every block's call counter must advance, so block 0 updates those of the blocks that this grid does not
+    // have.
     const bool is_absent = blockIdx.x == 0 && threadIdx.x >= gridDim.x && threadIdx.x < kMostBlocks;
     if (threadIdx.x == blockIdx.x || is_absent) own_.calls[threadIdx.x] = call_;
     return all_came;
@@ -54,7 +56,8 @@ class RankBarrier {
       if (publishes) Fabric::publish();
       shared_word(control_of(other).arrivals[call_ % 2][round][blockIdx.x][p_.rank]) = ticket;
       fault_ = await(own_.arrivals[call_ % 2][round][blockIdx.x][other], ticket, other);
-      // A rank that has given up says so, and may then write over the terms that we were reading.
+      // A rank that has timed out sets our fault word, and may then overwrite terms that we were still
+      // reading. So the closing barrier checks that word again.
       if (round == 1 && !has_failed()) fault_ = shared_word(own_.fault);
     }
     if (has_failed()) spread();

@@ -1,4 +1,5 @@
-// Runs of neighbours along a row: where they lie in a caller's matrix, and their way in and out of it.
+// Vectorized access to a caller's matrix. A "run" is the 16 bytes of neighbours along a row that one thread
+// moves at a time.
 #pragma once
 
 #include "matmux/device/comm/params.hpp"
@@ -6,7 +7,8 @@
 
 namespace matmux::comm {
 
-/// Values travel as words, so that nothing unpacks them, and waits for their load, before it must.
+/// Values are kept as raw words until they are used. Converting them earlier would make the thread wait for
+/// the load.
 template <class T, int kWidth>
 using Words = Vec<kWidth* int(sizeof(T)) / 4, u32>;
 
@@ -76,8 +78,8 @@ struct Run {
   }
 };
 
-/// A piece's runs, numbered along its rows and cut into kSlices. Which block takes a run depends on the shape
-/// alone, so a block need only meet its own counterparts.
+/// A piece's runs, numbered along its rows and cut into kSlices. Which block takes a run depends only on the
+/// shape. So a block needs a barrier only with the blocks of the same index on the other ranks.
 template <int kWidth, int kSlices = 1>
 class Runs {
  public:
@@ -115,7 +117,7 @@ class Runs {
     }
   }
 
-  /// Likewise in every slice.
+  /// As in_slice(), for each slice in turn.
   template <class Load, class Use>
   MATMUX_DEVICE void in_all(const Load& load, const Use& use) const {
 #pragma unroll 1
@@ -133,7 +135,8 @@ class Runs {
     return is_packed && is_aligned ? start : nullptr;
   }
 
-  /// This thread's runs in every slice. With no rows to find, a few SMs copy at the speed of their loads.
+  /// Copies this thread's runs of a contiguous piece. It needs no division to find rows, so even a few SMs
+  /// copy as fast as they can load.
   template <class T>
   MATMUX_DEVICE void copy_packed(void* to, const void* from) const {
     using Unit = Words<T, kWidth>;
@@ -212,7 +215,7 @@ MATMUX_DEVICE void finish(const Epilogue<OpsAfterSum>& epilogue, const Run<kWidt
   });
 }
 
-/// All ones are a NaN in every type of result.
+/// A value with all bits set is a NaN in every output type.
 template <int kWidth, int kSlices>
 MATMUX_DEVICE void fill_with_nan(const Runs<kWidth, kSlices>& runs, const EpilogueParams& p) {
   with_bits_of(p.ops.out, [&]<class Bits>(Bits) {

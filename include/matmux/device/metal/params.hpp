@@ -11,7 +11,7 @@ MATMUX_CONSTANT int kSimdWidth = 32;
 MATMUX_CONSTANT int kSimdGroups = 4;
 MATMUX_CONSTANT int kThreads = kSimdGroups * kSimdWidth;
 
-/// Of K, in one run of matmul2d. It is also the strip, in which K is split.
+/// The K tile in bytes: one run() of matmul2d takes so much of K, and split-K cuts at multiples of it.
 MATMUX_CONSTANT int kStepBytes = 128;
 
 MATMUX_CONSTANT int kReduceRows = 2;
@@ -19,7 +19,7 @@ MATMUX_CONSTANT int kReduceCols = kThreads / kReduceRows;
 
 MATMUX_CONSTANT int kNamedBuffers = 8;
 
-/// One step of both operands, and afterwards the tile's sums.
+/// Threadgroup memory holds one K tile of both operands, and afterwards the tile's sums.
 MATMUX_FN constexpr int threadgroup_bytes(int rows, int cols) {
   return max((rows + cols) * kStepBytes, rows * cols * 4);
 }
@@ -40,7 +40,8 @@ struct Matrix {
   float if_absent;  ///< every element, where there is no data
 };
 
-/// Types and steps are read when a kernel runs, so few kernels serve every call.
+/// The epilogue is dynamic: its types and operations are read when the kernel runs, so a few kernels serve
+/// every call.
 struct EpilogueParams {
   Matrix c, scale_a, scale_b, out_scale, bias, residual;
   Matrix buffers[kNamedBuffers];

@@ -41,7 +41,7 @@ struct Product {
   }
 
  private:
-  /// Of a tile's elements, for each thread. Neighbouring threads take neighbours along N.
+  /// How many of a tile's elements each thread takes. Neighbouring threads take neighbours along N.
   static MATMUX_CONSTANT int share = Tile::rows * Tile::cols / kThreads;
 
   struct Place {
@@ -52,7 +52,7 @@ struct Product {
     return {(i * kThreads + lane) / Tile::cols, (i * kThreads + lane) % Tile::cols};
   }
 
-  /// In one piece, unless scales change along K.
+  /// K is summed in one piece, or with block scales in pieces of 128, each of which is then scaled.
   static void add_products(thread float* sums, constant Params& p, Region whole, threadgroup float* memory,
                            int lane) {
     for (Region piece = whole; piece.first_k < whole.end_k; piece.first_k = piece.end_k) {

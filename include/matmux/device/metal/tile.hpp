@@ -106,7 +106,8 @@ struct Tile {
     }
   }
 
-  /// Which thread holds which sum is Apple's to change, so they are read from memory.
+  /// Apple does not specify which thread holds which sum of a cooperative tensor, so the sums pass through
+  /// threadgroup memory.
   template <class Sums>
   static void store(thread Sums& sums, threadgroup float* memory) {
     metal::tensor<threadgroup float, Extents, metal::tensor_inline> tile(memory, Extents(kCols, kRows));

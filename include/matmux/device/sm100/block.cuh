@@ -78,8 +78,9 @@ class Block {
     }
   }
 
-  /// A stage is filled by the loading thread and by a warp of scales, and the first block of a pair also
-  /// hears of the second's. It is emptied by the tensor cores, and by the warps that read its scales.
+  /// A stage's full barrier counts the producer thread, a warp that loads any block scales, and in the first
+  /// block of a pair also the second block. Its empty barrier counts the tensor cores, and the warps that
+  /// read its scales.
   MATMUX_DEVICE void set_up_stages(int first, int apart) const {
     Operands pipeline = operands();
 #pragma unroll 1
@@ -107,7 +108,8 @@ class Accumulators {
   MATMUX_DEVICE u32 address() const { return first_ + slot() * G.tile.cols; }
   MATMUX_DEVICE void advance() { ++position_; }
 
-  // For the issuing thread. As in the other pipeline, the first time round passes at once.
+  // For the issuing thread. As in the operands' pipeline, every accumulator starts out empty, so the first
+  // waits return at once.
   MATMUX_DEVICE void wait_until_empty() const { wait(empty(), phase() ^ 1); }
   MATMUX_DEVICE void hand_over() const { tcgen05_commit<G.blocks>(full()); }
 

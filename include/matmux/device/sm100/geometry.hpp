@@ -110,7 +110,8 @@ struct Geometry {
     return min((tile.data_budget() - bytes_behind_pipeline(rows)) / stage_bytes(rows), kMaxStages);
   }
 
-  /// Never so few that more blocks fit on an SM than its tensor memory was meant for.
+  /// A block may ask for more shared memory than it needs. That keeps more than blocks_per_sm blocks off an
+  /// SM, whose tensor memory is divided among only so many.
   [[nodiscard]] MATMUX_FN constexpr int data_bytes(int rows) const {
     return max(stages(rows) * stage_bytes(rows) + bytes_behind_pipeline(rows),
                kSharedPerSm / (tile.tiling.blocks_per_sm + 1));

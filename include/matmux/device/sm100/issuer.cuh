@@ -6,13 +6,14 @@
 
 namespace matmux::sm100 {
 
-/// In the second block of a pair, it only tells the first when its own stages are full.
+/// Only the first block of a pair issues instructions. In the second, this thread just tells the first when
+/// its own stages are full.
 template <Geometry G>
 class Issuer {
  public:
   MATMUX_DEVICE explicit Issuer(const Block<G>& block) : pipeline_(block.operands()), accumulators_(block) {}
 
-  /// One tile.
+  /// Issues the instructions for one tile.
   MATMUX_DEVICE void multiply(int steps) {
     if (Block<G>::rank() != 0) return relay(steps);
     if constexpr (!kPromotes) accumulators_.wait_until_empty();
@@ -31,7 +32,8 @@ class Issuer {
     if constexpr (!kPromotes) hand_over();
   }
 
-  /// The tensor cores and the peer signal this block's barriers, so it must outlive their last use of them.
+  /// The tensor cores and the peer block arrive on this block's barriers asynchronously, so the block must
+  /// not exit before the last arrival.
   MATMUX_DEVICE void finish() {
 #pragma unroll 1
     for (int stage = 0; stage < pipeline_.stages(); ++stage, pipeline_.advance())

@@ -48,7 +48,7 @@ class RowStore {
   static constexpr int kRegionBytes = G.region_bytes();
   static constexpr int kStoreThreads = 32 * G.store_warps();
 
-  /// Of a swapped tile, in c.
+  /// How many columns of c a swapped tile covers.
   MATMUX_DEVICE int width() const { return p_.box_n / G.tile.halves; }
 
   MATMUX_DEVICE simt::Region region(const Tile& tile, int turn) const {

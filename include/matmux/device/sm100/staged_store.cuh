@@ -31,7 +31,7 @@ class StagedStore {
   }
 
   MATMUX_DEVICE void write(const Tile& tile) {
-    // The lanes beyond a narrow box of b hold nothing of this tile.
+    // If the block loaded fewer than 128 lines of b, the remaining TMEM lanes hold garbage.
     const bool has_results = !kSwap || sums_.first_row() < p_.box_n;
     if (kHasResidual && has_results) request_residual(tile);
     const Column own = inputs_of_line<kSwap>(epilogue_, tile, sums_.row());
@@ -68,7 +68,7 @@ class StagedStore {
   using Bits = conditional_t<!kSwap, Vec<4, u32>,
                              conditional_t<kOutSize == 1, u8, conditional_t<kOutSize == 2, u16, u32>>>;
 
-  /// From a place along tensor memory's axes to one in c.
+  /// Converts a TMEM lane and column to a row and column of c.
   static MATMUX_DEVICE Index in_c(const Tile& tile, int row, int col) {
     return {tile.m + (kSwap ? col : row), tile.n + (kSwap ? row : col)};
   }
@@ -87,10 +87,10 @@ class StagedStore {
 
   MATMUX_DEVICE bool uses_table() const { return needs_column_table<kSwap>(epilogue_); }
 
-  /// Every thread needs the same columns, so they fetch them together.
+  /// All threads need the scales and bias of the same columns, so they load them together into shared memory.
   MATMUX_DEVICE void fill_table(const Tile& tile) const {
     if (!uses_table()) return;
-    bar_sync(1, kStoreThreads);  // the last tile's has been read
+    bar_sync(1, kStoreThreads);  // the previous tile's table has been read
     for (int i = threadIdx.x; i < G.tile.cols; i += kStoreThreads)
       table_[i] = inputs_of_line<!kSwap>(epilogue_, tile, i % kOutCols, i / kOutCols);
     __syncwarp();
@@ -165,7 +165,8 @@ class StagedStore {
     __syncwarp();
   }
 
-  /// In whole words. Going through rounded()'s bytes costs instructions, and crashes ptxas 13.0 at times.
+  /// Converts straight to packed words. Assembling them from rounded()'s bytes takes more instructions, and
+  /// sometimes crashes ptxas 13.0.
   MATMUX_DEVICE Bits bits_of(const Vec<kRun>& y) const {
     const auto pair = [out = epilogue_.ops().out](float first, float second) {
       if (kOutSize == 1) return out == DType::e4m3 ? pack<E4m3>(first, second) : pack<E5m2>(first, second);

@@ -56,7 +56,8 @@ class Sums {
   static constexpr int kRunCols = G.run_cols();
   static constexpr int kGranule = G.tile.scale_granule();
 
-  /// The last turn's frees the accumulator, before anything is done with the values.
+  /// Loading the last subtile releases the accumulator at once, so the next tile can start before these
+  /// values are stored.
   MATMUX_DEVICE void load(int turn, Subtile& subtile) {
     const u32 col = first_col(turn);
     const u32 first =

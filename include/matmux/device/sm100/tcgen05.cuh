@@ -17,7 +17,7 @@ MATMUX_DEVICE void tcgen05_alloc(u32 result) {
   asm volatile("tcgen05.relinquish_alloc_permit.cta_group::%0.sync.aligned;" ::"n"(kBlocks) : "memory");
 }
 
-/// Likewise, once no block of the pair uses it any more.
+/// Also called by one whole warp of each block, once neither block of the pair uses the memory any more.
 template <int kBlocks, int kCols>
 MATMUX_DEVICE void tcgen05_dealloc(u32 address) {
   asm volatile("tcgen05.dealloc.cta_group::%1.sync.aligned.b32 %0, %2;" ::"r"(address), "n"(kBlocks),
@@ -25,7 +25,8 @@ MATMUX_DEVICE void tcgen05_dealloc(u32 address) {
                : "memory");
 }
 
-// A barrier orders the instructions of this file only between these two.
+// tcgen05 instructions are asynchronous. A barrier orders them only if these two fences stand before and
+// after it.
 MATMUX_DEVICE void tcgen05_fence_before_sync() {
   asm volatile("tcgen05.fence::before_thread_sync;" ::: "memory");
 }

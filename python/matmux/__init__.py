@@ -6,8 +6,20 @@
 from typing import TYPE_CHECKING
 
 from matmux._native import __version__, explain, matmul, prepare, quantize, tune
+from matmux.packing import PackedWeight, pack, unpack, unpack_codes
 
-__all__ = ["__version__", "explain", "matmul", "prepare", "quantize", "tune"]
+__all__ = [
+    "PackedWeight",
+    "__version__",
+    "explain",
+    "matmul",
+    "pack",
+    "prepare",
+    "quantize",
+    "tune",
+    "unpack",
+    "unpack_codes",
+]
 
 if TYPE_CHECKING:
     from matmux import torch as torch

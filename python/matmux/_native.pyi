@@ -19,6 +19,8 @@ class _Form(TypedDict, total=False):
     bias: bool
     residual: bool
     activation: Activation | None
+    weights: str | None  # a packed format, or the name of an 8-bit type
+    group: int | None
     b_kn: bool
     fast_accum: bool
     tf32: bool
@@ -97,6 +99,11 @@ def quantize(
     pdl: Pdl | None = None,
     prefetch: object = None,
 ) -> tuple[_Array, _Array]: ...
+def pack(
+    weight: _Array, format: str, scale: object, zero: object, global_scale: object, group: int | None
+) -> tuple[_Array, str]: ...
+def unpack(weight: object, dtype: _DType) -> Any: ...
+def unpack_codes(weight: object) -> dict[str, Any]: ...
 def explain(
     m: int, n: int, k: int, *, target: str | None = None, device: object = None, **form: Unpack[_Form]
 ) -> dict[str, Any]: ...

@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "python/native/call_frame.hpp"
+#include "python/native/pytorch.hpp"
 #include "support/fail.hpp"
 
 namespace matmux::python {
@@ -23,6 +24,16 @@ Enum pick(const CallFrame& call, std::string_view argument, std::string_view wor
   for (const auto& choice : choices) names.append(names.empty() ? "" : ", ").append(choice.first);
   fail(ErrorKind::argument, "{}: {} must be one of {}, but it is '{}'", call.operation(), argument, names,
        word);
+}
+
+/// A tracer would record the allocation of the result, but not the kernel that fills it.
+inline void refuse_tracers(std::string_view operation, nb::handle first, Text remedy = {}) {
+  const PyTorch* torch = PyTorch::imported();
+  if (torch == nullptr || !torch->owns(first) || !torch->is_tracing()) return;
+  fail(ErrorKind::argument,
+       "{0}: torch.jit.trace, make_fx or torch.export is tracing, and cannot record matmux.{0}; {1}",
+       operation,
+       remedy.value_or(fmt::format("call matmux.torch.{}, which is a registered operator", operation)));
 }
 
 inline Pdl pdl_from(const CallFrame& call, Text word) {

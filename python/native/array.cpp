@@ -162,16 +162,21 @@ Array Array::empty(std::string_view name, Shape shape, DType type, Order order) 
           library_, Access::write};
 }
 
-std::optional<View> Array::folded() const {
+std::int64_t Array::stride(std::size_t dimension) const {
+  if (stride_unit_ == 1) return strides_[dimension];
+  if (strides_[dimension] % stride_unit_ != 0) {
+    fail(ErrorKind::argument, "{}: {}'s strides must be whole {}-byte elements, but they are {} bytes",
+         operation_, name_, stride_unit_, text_of(strides_));
+  }
+  return strides_[dimension] / stride_unit_;
+}
+
+std::optional<View> Array::folded(std::size_t first_dimension) const {
   View view{data_, type_, 1, shape_.empty() ? 1 : shape_.back()};
   bool has_one_row_stride = true;
-  for (std::size_t i = shape_.size(); i-- > 0;) {
+  for (std::size_t i = shape_.size(); i-- > first_dimension;) {
     if (shape_[i] == 1) continue;  // whose stride means nothing
-    const std::int64_t stride = stride_unit_ == 1 ? strides_[i] : strides_[i] / stride_unit_;
-    if (stride * stride_unit_ != strides_[i]) {
-      fail(ErrorKind::argument, "{}: {}'s strides must be whole {}-byte elements, but they are {} bytes",
-           operation_, name_, stride_unit_, text_of(strides_));
-    }
+    const std::int64_t stride = this->stride(i);
     if (i + 1 == shape_.size()) {
       view.col_stride = stride;
       continue;
@@ -181,6 +186,16 @@ std::optional<View> Array::folded() const {
     view.rows *= shape_[i];
   }
   return has_one_row_stride || view.empty() ? std::optional(view) : std::nullopt;
+}
+
+View Array::stack() const {
+  const bool is_batch = shape_.size() == 3;
+  View view = folded(is_batch ? 1 : 0).value_or(View{});
+  if (is_batch) {
+    view.batch = shape_[0];
+    view.batch_stride = view.batch > 1 ? stride(0) : 0;
+  }
+  return view;
 }
 
 void Array::widen() {

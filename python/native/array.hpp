@@ -31,6 +31,9 @@ class Array {
   /// memory, an input is replaced by a packed copy, and an output is refused.
   [[nodiscard]] View matrix();
 
+  /// A matrix as it is, or a 3-D array as a batch of them. It is never copied.
+  [[nodiscard]] View stack() const;
+
   /// Replaces a 16-bit floating-point array by an FP32 copy, which is how the kernels read scales.
   void widen();
 
@@ -52,7 +55,8 @@ class Array {
   void read_other();
   void take(const nb::dlpack::dltensor& tensor);
   void require_plain_values() const;
-  [[nodiscard]] std::optional<View> folded() const;
+  [[nodiscard]] std::int64_t stride(std::size_t dimension) const;
+  [[nodiscard]] std::optional<View> folded(std::size_t first_dimension = 0) const;
 
   std::string_view operation_, name_;
   nb::object object_;

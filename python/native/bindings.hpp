@@ -10,6 +10,9 @@ void bind_ranks(nb::module_& module);
 /// matmul and quantize.
 void bind_products(nb::module_& module);
 
+/// pack, unpack and unpack_codes.
+void bind_packing(nb::module_& module);
+
 /// explain, prepare and tune.
 void bind_planning(nb::module_& module);
 

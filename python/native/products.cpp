@@ -4,6 +4,7 @@
 #include "python/native/bindings.hpp"
 #include "python/native/pytorch.hpp"
 #include "python/native/ranks.hpp"
+#include "python/native/weights.hpp"
 #include "support/fail.hpp"
 
 namespace matmux::python {
@@ -11,7 +12,7 @@ namespace {
 
 using namespace nb::literals;
 
-void require_inner_match(CallFrame& call, const ConstView& a, const Array& stored, const ConstView& b) {
+void require_inner_match(CallFrame& call, const ConstView& a, const Weight& stored, const ConstView& b) {
   if (a.cols == b.rows) return;
   fail(ErrorKind::argument, "{0}: {1} and {2} must share K, but {1} is {3} and {2} is {4}{5}",
        call.operation(), call.first().name(), stored.name(), text_of(call.first().shape()),
@@ -31,16 +32,6 @@ void add_buffers(CallFrame& call, Options& options, const nb::dict& buffers) {
     Array& array = options.sink.empty() ? call.input(name, value) : call.output(name, value);
     options.buffers.push_back({std::string(name), matrix_of(call, array)});
   }
-}
-
-/// A tracer would record the allocation of the result, but not the kernel that fills it.
-void refuse_tracers(std::string_view operation, nb::handle first) {
-  const PyTorch* torch = PyTorch::imported();
-  if (torch == nullptr || !torch->owns(first) || !torch->is_tracing()) return;
-  fail(ErrorKind::argument,
-       "{0}: torch.jit.trace, make_fx or torch.export is tracing, and cannot record matmux.{0}; call "
-       "matmux.torch.{0}, which is a registered operator",
-       operation);
 }
 
 Scale scale_a_from(CallFrame& call, nb::handle object) {
@@ -103,9 +94,12 @@ nb::object multiply(nb::handle a_object, nb::handle b_object, nb::handle out, nb
   if (MayBeTraced) refuse_tracers("matmul", a_object);
   CallFrame call(ranks != nullptr ? "matmul_all_reduce" : "matmul", "a", a_object);
   const View a = tokens_of(call);
-  Array& b_array = call.input("b", b_object);
-  const View b = matrix_of(call, b_array, 2);
-  require_inner_match(call, a, b_array, b);
+  const Weight weight(call, "b", b_object);
+  if (weight.is_stacked())
+    fail(ErrorKind::argument, "matmul: b must have exactly 2 dimension(s), but it is {}",
+         text_of(weight.shape()));
+  const View& b = weight.view();
+  require_inner_match(call, a, weight, b);
 
   Options options = epilogue_from(call, b.cols, bias, residual, activation);
   options.scale_a = scale_a_from(call, scale_a);
@@ -224,8 +218,8 @@ nb::object quantized_linear(nb::handle x_object, nb::handle weight, nb::handle w
                             nb::handle residual, Text activation, Ranks* ranks) {
   CallFrame call("Linear", "input", x_object);
   const View x = tokens_of(call);
-  Array& stored = call.input("weight", weight);
-  const View b = matrix_of(call, stored, 2).transposed();
+  const Weight stored(call, "weight", weight);
+  const View b = stored.view().transposed();
   require_inner_match(call, x, stored, b);
   Options options = epilogue_from(call, b.cols, bias, residual, activation);
   options.scale_b = matrix_of(call, call.input("weight_scale", weight_scale)).transposed();
@@ -251,16 +245,17 @@ nb::object quantized_linear(nb::handle x_object, nb::handle weight, nb::handle w
 }  // namespace
 
 void bind_products(nb::module_& module) {
-  module.def(
-      "matmul", &multiply<true>, "a"_a.none(), "b"_a.none(), nb::kw_only(), "out"_a = nb::none(),
-      "out_dtype"_a = nb::none(), "scale_a"_a = nb::none(), "scale_b"_a = nb::none(),
-      "scale_b_per"_a = nb::none(), "bias"_a = nb::none(), "residual"_a = nb::none(),
-      "activation"_a = nb::none(), "out_scale"_a = nb::none(), "split_k"_a = nb::none(), "pdl"_a = nb::none(),
-      "constant_b"_a = false, "fast_accum"_a = false, "tf32"_a = false, "epilogue"_a = nb::none(),
-      "sink"_a = nb::none(), "buffers"_a = nb::none(), "config"_a = nb::none(), "communicator"_a = nb::none(),
-      "(activation(scale_a * scale_b * (a @ b) + bias) + residual) * out_scale, rounded once.\n\n"
-      "a is (..., K) and b is (K, N), with any strides; a weight stored (N, K) is passed as weight.T.\n"
-      "On a GPU the call is enqueued on PyTorch's current stream.");
+  module.def("matmul", &multiply<true>, "a"_a.none(), "b"_a.none(), nb::kw_only(), "out"_a = nb::none(),
+             "out_dtype"_a = nb::none(), "scale_a"_a = nb::none(), "scale_b"_a = nb::none(),
+             "scale_b_per"_a = nb::none(), "bias"_a = nb::none(), "residual"_a = nb::none(),
+             "activation"_a = nb::none(), "out_scale"_a = nb::none(), "split_k"_a = nb::none(),
+             "pdl"_a = nb::none(), "constant_b"_a = false, "fast_accum"_a = false, "tf32"_a = false,
+             "epilogue"_a = nb::none(), "sink"_a = nb::none(), "buffers"_a = nb::none(),
+             "config"_a = nb::none(), "communicator"_a = nb::none(),
+             "(activation(scale_a * scale_b * (a @ b) + bias) + residual) * out_scale, rounded once.\n\n"
+             "a is (..., K) and b is (K, N), with any strides; a weight stored (N, K) is passed as weight.T, "
+             "and so is a packed one.\n"
+             "On a GPU the call is enqueued on PyTorch's current stream.");
   module.def("quantize", &quantize_tokens, "x"_a.none(), "granularity"_a = "token", nb::kw_only(),
              "dtype"_a = nb::none(), "scale"_a = nb::none(), "norm_weight"_a = nb::none(),
              "epsilon"_a = QuantizeOptions{}.epsilon, "pdl"_a = nb::none(), "prefetch"_a = nb::none(),

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from matmux import _native
-from matmux.torch.ops import runs_directly
+from matmux.torch.ops import runs_directly, split_weight
 
 if TYPE_CHECKING:
     from matmux._native import Activation, Granularity, Pdl, ScaleUnit
+    from matmux.packing import PackedWeight
     from matmux.torch.communicator import Communicator
 
 
@@ -23,7 +24,7 @@ def _default_out_dtype(dtype: torch.dtype, has_epilogue: bool) -> torch.dtype:
 
 def matmul(
     a: Tensor,
-    b: Tensor,
+    b: Tensor | PackedWeight,
     *,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
@@ -72,13 +73,16 @@ def matmul(
     tensors = [scale if isinstance(scale, Tensor) else None for scale in scales]
     numbers = [None if isinstance(scale, Tensor) else scale for scale in scales]
     options = (split_k, pdl, constant_b, fast_accum, tf32, epilogue, number_of(communicator), scale_b_per)
+    b, form = split_weight(b, "matmul: b", is_transposed=True)
     result: Tensor = torch.ops.matmux.matmul(
-        a, b, out_dtype, activation, *tensors, *numbers, bias, residual, *options
+        a, b, out_dtype, activation, *tensors, *numbers, bias, residual, *options, form
     )
     return deliver("matmul", result, out)
 
 
-def matmul_all_reduce(a: Tensor, b: Tensor, communicator: Communicator, **options: Any) -> Tensor:
+def matmul_all_reduce(
+    a: Tensor, b: Tensor | PackedWeight, communicator: Communicator, **options: Any
+) -> Tensor:
     """As `matmul`, where each rank holds a part of K. The epilogue follows the sum."""
     if communicator is None:
         raise TypeError("matmul_all_reduce: communicator must be a Communicator, but it is None")

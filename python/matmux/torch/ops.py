@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from matmux import _native
+from matmux.packing import PackedWeight
 
 if TYPE_CHECKING:
     from matmux._native import Activation, Granularity, Pdl, ScaleUnit
@@ -30,6 +31,21 @@ def communicator_numbered(number: int | None) -> _native.Communicator | None:
 def runs_directly(first: Tensor) -> bool:
     """Whether nothing is recording, so that a call may skip the dispatcher, which costs microseconds."""
     return not is_dynamo_compiling() and _native.runs_directly(first)
+
+
+def split_weight(weight: Tensor | PackedWeight, name: str, is_transposed: bool) -> tuple[Tensor, str | None]:
+    """A weight as an operator takes it. A packed one becomes its memory and its form."""
+    if not isinstance(weight, PackedWeight):
+        return weight, None
+    if weight.is_transposed != is_transposed:
+        raise ValueError(
+            f"{name} is packed as (N,K), and must {'' if is_transposed else 'not '}be passed transposed"
+        )
+    return weight.memory, weight.form
+
+
+def joined_weight(tensor: Tensor, form: str | None, is_transposed: bool) -> Tensor | PackedWeight:
+    return tensor if form is None else PackedWeight(tensor, form, is_transposed)
 
 
 def block_count(extent: int) -> int:
@@ -76,10 +92,11 @@ def _matmul(
     epilogue: str | None,
     communicator: int | None = None,
     scale_b_per: ScaleUnit | None = None,
+    form: str | None = None,
 ) -> Tensor:
     return _native.matmul(
         a,
-        b,
+        joined_weight(b, form, True),
         out_dtype=out_dtype,
         activation=activation,
         scale_a=number_a if scale_a is None else scale_a,
@@ -99,16 +116,17 @@ def _matmul(
 
 
 def _fake_matmul(
-    a: Tensor, b: Tensor, out_dtype: torch.dtype, activation: Activation | None, *_: Any
+    a: Tensor, b: Tensor, out_dtype: torch.dtype, activation: Activation | None, *rest: Any
 ) -> Tensor:
-    return _result_like(a, b.shape[-1], activation, out_dtype)
+    form = rest[16] if len(rest) > 16 else None  # The dispatcher leaves out trailing defaults.
+    return _result_like(a, joined_weight(b, form, True).shape[-1], activation, out_dtype)
 
 
 register(
     "matmul(Tensor a, Tensor b, ScalarType out_dtype, str? activation, Tensor? scale_a, Tensor? scale_b, "
     "Tensor? out_scale, float? number_a, float? number_b, float? out_number, Tensor? bias, Tensor? residual, "
     "int? split_k, str? pdl, bool constant_b, bool fast_accum, bool tf32, str? epilogue, "
-    "int? communicator=None, str? scale_b_per=None) -> Tensor",
+    "int? communicator=None, str? scale_b_per=None, str? form=None) -> Tensor",
     _matmul,
     _fake_matmul,
 )

@@ -44,7 +44,7 @@ struct Scale {
 
 /// Programmatic dependent launch: how far a call may overlap its neighbours in the stream.
 enum class Pdl {
-  automatic,     ///< the faster of `on` and `at_beginning`
+  automatic,     ///< the library's choice, which is `on`
   off,           ///< a plain launch
   on,            ///< wait for the previous kernel; release the next as the main loop ends
   at_beginning,  ///< wait, then release at once

@@ -121,7 +121,7 @@ TEST(Clang, EveryFeatureAndPassCompilesWithoutSpills) {
     sources.push_back(jit::quantize_sources({.in = DType::f32, .normalizes = true}, hip::dialect(device))[0]);
     for (const Problem& problem : problems) {
       const jit::KernelSources passes = hip::kernel_sources(problem, plan(problem, device), device);
-      for (const std::optional<jit::Source>& pass : {passes.repack, passes.product, passes.reducer}) {
+      for (const std::optional<jit::Source>& pass : {passes.repack_a, passes.product, passes.reducer}) {
         if (pass) sources.push_back(*pass);
       }
     }

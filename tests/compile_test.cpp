@@ -63,6 +63,20 @@ TEST(Catalogue, CompilesCleanlyForOtherCards) {
     EXPECT_GE(compile_catalogue("b200", large(input, {default_output(input)})), 3);
 }
 
+TEST(Catalogue, TheNormCompilesCleanlyWithAResidual) {
+  for (const DType out : {DType::e4m3, DType::bf16}) {
+    for (const DType residual : {DType::bf16, DType::f32}) {
+      const Quantization form{.out = out,
+                              .normalizes = true,
+                              .norm_weight = DType::bf16,
+                              .adds_residual = true,
+                              .residual = residual};
+      const jit::Source source = jit::quantize_sources(form, cuda::dialect(target("h100")))[0];
+      EXPECT_EQ(cuda::nvrtc().compile(source).slowdown, "") << name_of(out) << ", " << name_of(residual);
+    }
+  }
+}
+
 /// The text of every kernel that these problems are planned with.
 std::set<std::string> sources_for(const Device& device, std::span<const Problem> problems) {
   std::set<std::string> texts;

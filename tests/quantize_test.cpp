@@ -112,6 +112,68 @@ TEST_P(Quantize, RandomFormsShapesAndLayouts) {
   }
 }
 
+TEST_P(Quantize, AResidualIsAddedOnceAndStored) {
+  constexpr std::array types{DType::bf16, DType::f16, DType::f32};
+  std::mt19937 random(19);
+  const auto normal = [&](std::int64_t, std::int64_t) { return std::normal_distribution<float>()(random); };
+  for (int round = 0; round < 12; ++round) {
+    SCOPED_TRACE(round);
+    // The longest rows do not stay in registers, and so are read twice.
+    const std::int64_t k = std::array{1024, 9000, 33008, 301}[round / 3];
+    const std::int64_t m = 3;
+    const auto granularity = static_cast<Granularity>(round % 3);
+    const DType stream_type = round % 4 == 3 ? DType::f32 : types[round % 2];
+    MirroredMatrix x = matrix(types[round % 2], m, k, normal);
+    MirroredMatrix weight = matrix(DType::bf16, 1, k, normal);
+    MirroredMatrix residual = matrix(stream_type, m, k, normal);
+    MirroredMatrix sum = matrix(stream_type, m, k, [&](auto row, auto col) {
+      return float(element(x.host(), row, col)) + float(element(residual.host(), row, col));
+    });
+    QuantizeOptions options{.granularity = granularity};
+    if (round % 5 != 2) options.norm_weight = weight.device();
+
+    MirroredMatrix q(context(), DType::e4m3, m, k), scale = scales_for(granularity, m, k);
+    options.add = {residual.device(), residual.device()};
+    run(q, scale, x, options);
+    residual.download();
+    std::vector<std::vector<double>> wanted;
+    for (std::int64_t row = 0; row < m; ++row) {
+      ASSERT_EQ(verify::row_of(residual.host(), row), verify::row_of(sum.host(), row));
+      const auto on_host = options.norm_weight ? std::optional<ConstView>(weight.host()) : std::nullopt;
+      wanted.push_back(normalised(sum.host(), row, on_host, options.epsilon));
+    }
+    expect_quantised(q.host(), scale.host(), wanted, false);
+  }
+}
+
+TEST_P(Quantize, TheNormAloneIsRoundedOnce) {
+  std::mt19937 random(23);
+  const auto whole = [&](std::int64_t, std::int64_t) { return float(random() % 41) - 20; };
+  const std::tuple<DType, int, int> cases[] = {
+      {DType::bf16, 2, 4096}, {DType::f16, 5, 333}, {DType::f32, 400, 64}, {DType::bf16, 1, 40000}};
+  for (const auto& [type, m, k] : cases) {
+    MirroredMatrix x = matrix(type, m, k, whole), residual = matrix(type, m, k, whole);
+    MirroredMatrix weight = matrix(type, 1, k, whole);
+    MirroredMatrix y(context(), type, m, k, {}, 64), sum(context(), type, m, k, {}, 64);
+    rms_norm(y.device(), x.device(), weight.device(), context(),
+             {.epsilon = 3, .add = ResidualAdd{residual.device(), sum.device()}});
+    y.download();
+    sum.download();
+    EXPECT_TRUE(y.surroundings_intact() && sum.surroundings_intact());
+    const auto tolerance = verify::Tolerance::rounding(Problem{.ops = {.out = type}}, false);
+    for (std::int64_t row = 0; row < m; ++row) {
+      const std::vector<double> wanted = normalised(sum.host(), row, weight.host(), 3);
+      for (std::int64_t col = 0; col < k; ++col) {
+        ASSERT_EQ(element(sum.host(), row, col),
+                  element(x.host(), row, col) + element(residual.host(), row, col));
+        ASSERT_EQ(tolerance.judge(element(y.host(), row, col), {wanted[col], 0, 4 * std::abs(wanted[col])},
+                                  row, col),
+                  kRight);
+      }
+    }
+  }
+}
+
 TEST_P(Quantize, ZerosStayZerosAndANanStaysVisible) {
   const MirroredMatrix x = matrix(DType::bf16, 3, 256, [](auto row, auto k) {
     return row == 0 ? 0 : row == 1 && k == 5 ? NAN : 2;
@@ -166,6 +228,14 @@ TEST_P(Quantize, MistakesAreNamed) {
   EXPECT_THAT(error(q.device(), {.static_scale = true}), HasSubstr("whole tensor"));
   EXPECT_THAT(error(q.device(), {.norm_weight = x.device()}), HasSubstr("norm_weight must be (1,300)"));
   EXPECT_THAT(error(q.device(), {.epsilon = -1}), HasSubstr("epsilon"));
+  const MirroredMatrix stream(context(), DType::bf16, 5, 300);
+  const View residual = stream.device().block(0, 0, 4, 300);
+  EXPECT_THAT(error(q.device(), {.add = ResidualAdd{stream.device(), residual}}),
+              HasSubstr("residual must be (4,300)"));
+  EXPECT_THAT(error(q.device(), {.add = ResidualAdd{residual, stream.device().block(1, 0, 4, 300)}}),
+              HasSubstr("sum must not overlap residual"));
+  EXPECT_THAT(error_of([&] { rms_norm(q.device(), x.device(), residual.block(0, 0, 1, 300), context()); }),
+              HasSubstr("rms_norm: y must be bf16 or f16 or f32, but it is e4m3"));
 }
 
 }  // namespace

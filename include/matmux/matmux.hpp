@@ -4,6 +4,7 @@
 #include "matmux/context.hpp"
 #include "matmux/error.hpp"
 #include "matmux/hooks.hpp"
+#include "matmux/linear.hpp"
 #include "matmux/options.hpp"
 #include "matmux/pack.hpp"
 #include "matmux/plan.hpp"

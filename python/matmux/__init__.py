@@ -5,17 +5,19 @@
 
 from typing import TYPE_CHECKING
 
-from matmux._native import __version__, explain, matmul, prepare, quantize, tune
+from matmux._native import __version__, explain, linear, matmul, prepare, quantize, rms_norm, tune
 from matmux.packing import PackedWeight, pack, unpack, unpack_codes
 
 __all__ = [
     "PackedWeight",
     "__version__",
     "explain",
+    "linear",
     "matmul",
     "pack",
     "prepare",
     "quantize",
+    "rms_norm",
     "tune",
     "unpack",
     "unpack_codes",

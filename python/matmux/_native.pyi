@@ -1,6 +1,6 @@
 from collections.abc import Callable, Sequence
 from os import PathLike
-from typing import Any, Literal, TypeAlias, TypedDict, TypeVar
+from typing import Any, Literal, TypeAlias, TypedDict, TypeVar, overload
 
 from typing_extensions import Unpack
 
@@ -88,6 +88,7 @@ def all_reduce(
     out_scale: object = None,
     pdl: Pdl | None = None,
 ) -> _Array: ...
+@overload
 def quantize(
     x: _Array,
     granularity: Granularity = "token",
@@ -98,7 +99,57 @@ def quantize(
     epsilon: float = 1e-6,
     pdl: Pdl | None = None,
     prefetch: object = None,
+    residual: None = None,
 ) -> tuple[_Array, _Array]: ...
+@overload
+def quantize(
+    x: _Array,
+    granularity: Granularity = "token",
+    *,
+    dtype: _DType = None,
+    scale: _Array | None = None,
+    norm_weight: object = None,
+    epsilon: float = 1e-6,
+    pdl: Pdl | None = None,
+    prefetch: object = None,
+    residual: _Array,
+) -> tuple[_Array, _Array, _Array]: ...
+@overload
+def rms_norm(
+    x: _Array,
+    weight: object,
+    *,
+    epsilon: float = 1e-6,
+    pdl: Pdl | None = None,
+    prefetch: object = None,
+    residual: None = None,
+) -> _Array: ...
+@overload
+def rms_norm(
+    x: _Array,
+    weight: object,
+    *,
+    epsilon: float = 1e-6,
+    pdl: Pdl | None = None,
+    prefetch: object = None,
+    residual: _Array,
+) -> tuple[_Array, _Array]: ...
+def linear(
+    x: _Array,
+    weight: object,
+    bias: object = None,
+    *,
+    weight_scale: object = None,
+    input_scale: object = None,
+    quantize_input: bool | None = None,
+    granularity: Granularity | None = None,
+    residual: object = None,
+    activation: Activation | None = None,
+    out: _Array | None = None,
+    pdl: Pdl | None = None,
+    constant_weight: bool = False,
+    communicator: Communicator | None = None,
+) -> _Array: ...
 def pack(
     weight: _Array, format: str, scale: object, zero: object, global_scale: object, group: int | None
 ) -> tuple[_Array, str]: ...
@@ -134,17 +185,6 @@ def try_scaled_mm(
     fast_accum: bool,
     out: _Array | None,
 ) -> _Array | None: ...
-def quantized_linear(
-    input: _Array,
-    weight: _Array,
-    weight_scale: _Array,
-    granularity: Granularity,
-    input_scale: _Array | None,
-    bias: _Array | None,
-    residual: _Array | None,
-    activation: Activation | None,
-    communicator: Communicator | None = None,
-) -> _Array: ...
 def cublaslt_proposals(
     a: _Array, b: _Array, out: _Array, scale_a: _Array | None, scale_b: _Array | None
 ) -> list[Callable[[_Array, _Array, _Array], None]]: ...

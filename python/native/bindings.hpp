@@ -7,8 +7,11 @@ namespace matmux::python {
 /// Communicator and all_reduce.
 void bind_ranks(nb::module_& module);
 
-/// matmul and quantize.
+/// matmul.
 void bind_products(nb::module_& module);
+
+/// linear, quantize and rms_norm.
+void bind_layers(nb::module_& module);
 
 /// pack, unpack and unpack_codes.
 void bind_packing(nb::module_& module);

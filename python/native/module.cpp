@@ -26,6 +26,7 @@ NB_MODULE(_native, module) {
   module.attr("__version__") = std::string(matmux::version()).c_str();
   matmux::python::bind_ranks(module);
   matmux::python::bind_products(module);
+  matmux::python::bind_layers(module);
   matmux::python::bind_packing(module);
   matmux::python::bind_planning(module);
   matmux::python::bind_peers(module);

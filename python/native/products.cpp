@@ -1,4 +1,4 @@
-// matmul and quantize, and the calls that matmux.torch builds on.
+// matmul, and the calls that matmux.torch builds on.
 #include "matmux/matmux.hpp"
 #include "python/native/arguments.hpp"
 #include "python/native/bindings.hpp"
@@ -163,85 +163,6 @@ nb::object try_scaled_mm(nb::handle a, nb::handle b, nb::handle scale_a, nb::han
                          false, fast_accum, false, {}, {}, {}, {}, nullptr);
 }
 
-/// The arrays that receive the quantised tokens and their scales.
-struct Quantized {
-  Quantized(CallFrame& call, std::int64_t k, DType type, std::string_view granularity, nb::handle given_scale)
-      : options{.granularity = pick<Granularity>(call, "granularity", granularity,
-                                                 {{"tensor", Granularity::tensor},
-                                                  {"token", Granularity::token},
-                                                  {"group", Granularity::group}}),
-                .static_scale = !given_scale.is_none()},
-        values(call.new_output("q", call.first().shape(), type)),
-        scales(options.static_scale
-                   ? call.input("scale", given_scale)
-                   : call.new_output(
-                         "scale", scale_shape(call, k), DType::f32,
-                         options.granularity == Granularity::group ? Order::tokens_first : Order::packed)),
-        q(values.matrix()),
-        scale(scales.matrix()) {}
-
-  [[nodiscard]] std::vector<std::int64_t> scale_shape(CallFrame& call, std::int64_t k) const {
-    if (options.granularity == Granularity::tensor) return {};
-    return per_token(call, options.granularity == Granularity::group ? ceil_div(k, kScaleBlock) : 1);
-  }
-
-  void enqueue(const ConstView& x, const Context& context, Stream stream) {
-    options.stream = stream;
-    quantize(q, scale, x, context, options);
-  }
-
-  QuantizeOptions options;
-  Array& values;
-  Array& scales;
-  View q, scale;
-};
-
-nb::tuple quantize_tokens(nb::handle x_object, std::string_view granularity, nb::handle dtype,
-                          nb::handle scale, nb::handle norm_weight, float epsilon, Text pdl,
-                          nb::handle prefetch) {
-  refuse_tracers("quantize", x_object);
-  CallFrame call("quantize", "x", x_object);
-  const View x = tokens_of(call);
-  Quantized result(call, x.cols, dtype.is_none() ? DType::e4m3 : dtype_from("quantize", "dtype", dtype),
-                   granularity, scale);
-  if (!norm_weight.is_none())
-    result.options.norm_weight = matrix_of(call, call.input("norm_weight", norm_weight));
-  if (!prefetch.is_none()) result.options.prefetch = matrix_of(call, call.input("prefetch", prefetch), 2);
-  result.options.epsilon = epsilon;
-  result.options.pdl = pdl_from(call, pdl);
-  call.run([&](const Context& context, Stream stream, Allocator*) { result.enqueue(x, context, stream); });
-  return nb::make_tuple(result.values.object(), result.scales.object());
-}
-
-nb::object quantized_linear(nb::handle x_object, nb::handle weight, nb::handle weight_scale,
-                            std::string_view granularity, nb::handle input_scale, nb::handle bias,
-                            nb::handle residual, Text activation, Ranks* ranks) {
-  CallFrame call("Linear", "input", x_object);
-  const View x = tokens_of(call);
-  const Weight stored(call, "weight", weight);
-  const View b = stored.view().transposed();
-  require_inner_match(call, x, stored, b);
-  Options options = epilogue_from(call, b.cols, bias, residual, activation);
-  options.scale_b = matrix_of(call, call.input("weight_scale", weight_scale)).transposed();
-  // Inputs take the FP8 type with three mantissa bits, also beside an E5M2 weight.
-  const DType e4m3 = is_fnuz(b.type) ? DType::e4m3fnuz : DType::e4m3;
-  Quantized a(call, x.cols, is_fp8(b.type) ? e4m3 : b.type, granularity, input_scale);
-  a.options.prefetch = b;
-  options.scale_a = a.scale;
-  // The product cannot start until the quantiser has seen all earlier work complete, whatever wrote the
-  // weight.
-  options.constant_b = true;
-  Array& result = call.new_output("out", per_token(call, result_cols(b.cols, options)), x.type);
-  const View c = result.matrix();
-  call.run([&](const Context& context, Stream stream, Allocator* allocator) {
-    options.stream = stream;
-    options.allocator = allocator;
-    a.enqueue(x, context, stream);
-    multiply_among(ranks, call, c, a.q, b, context, options);
-  });
-  return result.object();
-}
-
 }  // namespace
 
 void bind_products(nb::module_& module) {
@@ -256,19 +177,10 @@ void bind_products(nb::module_& module) {
              "a is (..., K) and b is (K, N), with any strides; a weight stored (N, K) is passed as weight.T, "
              "and so is a packed one.\n"
              "On a GPU the call is enqueued on PyTorch's current stream.");
-  module.def("quantize", &quantize_tokens, "x"_a.none(), "granularity"_a = "token", nb::kw_only(),
-             "dtype"_a = nb::none(), "scale"_a = nb::none(), "norm_weight"_a = nb::none(),
-             "epsilon"_a = QuantizeOptions{}.epsilon, "pdl"_a = nb::none(), "prefetch"_a = nb::none(),
-             "Returns (q, scale), with x close to q * scale, and one scale for each 'tensor', 'token' or "
-             "'group' of 128.\n\n"
-             "q is float8_e4m3fn unless dtype says otherwise. With norm_weight, RMSNorm comes first.");
   module.def("runs_directly", &runs_directly, "first"_a.none());
   module.def("try_scaled_mm", &try_scaled_mm, "a"_a.none(), "b"_a.none(), "scale_a"_a.none(),
              "scale_b"_a.none(), "bias"_a.none(), "out_scale"_a.none(), "out_dtype"_a.none(), "fast_accum"_a,
              "out"_a.none());
-  module.def("quantized_linear", &quantized_linear, "input"_a, "weight"_a, "weight_scale"_a, "granularity"_a,
-             "input_scale"_a.none(), "bias"_a.none(), "residual"_a.none(), "activation"_a.none(),
-             "communicator"_a = nb::none());
   module.def(
       "default_out_dtype",
       [](nb::handle dtype, bool has_epilogue) {

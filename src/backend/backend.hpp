@@ -37,6 +37,9 @@ class Backend {
          device().name);
   }
 
+  /// Memory for the work that `stream` is given until the result is destroyed.
+  virtual Buffer borrow(std::size_t bytes, Stream /*stream*/) { return allocate(bytes); }
+
   // As in Context.
   virtual Buffer allocate(std::size_t bytes) = 0;
   virtual void copy(void* to, const void* from, std::size_t bytes) = 0;

@@ -32,7 +32,7 @@ struct Call {
 /// For a kernel that leaves its bare sums in `planes`, for a reducer.
 EpilogueParams no_epilogue(const Problem& kernel_problem, void* planes);
 
-/// One validated, non-empty quantisation.
+/// One validated call of quantize(), or of rms_norm(), which has no scale.
 struct QuantizeCall {
   const View& q;
   const View& scale;
@@ -40,11 +40,19 @@ struct QuantizeCall {
   const QuantizeOptions& options;
   Quantization form;
 
+  [[nodiscard]] std::string_view operation() const { return form.has_scales() ? "quantize" : "rms_norm"; }
+
   [[nodiscard]] QuantizeParams params() const {
-    return {strided(x),     strided(options.norm_weight.value_or(ConstView{})),
-            strided(q),     strided(scale),
-            x.rows,         x.cols,
-            options.epsilon};
+    const ResidualAdd add = options.add.value_or(ResidualAdd{});
+    return {.x = strided(x),
+            .norm_weight = strided(options.norm_weight.value_or(ConstView{})),
+            .residual = strided(add.residual),
+            .q = strided(q),
+            .scale = strided(scale),
+            .sum = strided(add.sum),
+            .m = x.rows,
+            .k = x.cols,
+            .epsilon = options.epsilon};
   }
 };
 

@@ -141,16 +141,23 @@ void Queue::launch(Kernel pack, PackPass pass, const PackParams& params) const {
 }
 
 void Queue::launch(const Quantizers::Passes& passes, const QuantizeCall& call, int units) const {
-  require_on_device("quantize", "q", call.q);
-  require_on_device("quantize", "scale", call.scale);
-  require_on_device("quantize", "x", call.x);
-  if (call.options.norm_weight) require_on_device("quantize", "norm_weight", *call.options.norm_weight);
-  if (call.options.prefetch) require_on_device("quantize", "prefetch", *call.options.prefetch);
+  const auto require = [&](std::string_view name, const ConstView& view) {
+    require_on_device(call.operation(), name, view);
+  };
+  require(call.form.has_scales() ? "q" : "y", call.q);
+  require("scale", call.scale);
+  require("x", call.x);
+  if (call.options.norm_weight) require("norm_weight", *call.options.norm_weight);
+  if (call.options.prefetch) require("prefetch", *call.options.prefetch);
+  if (call.options.add) {
+    require("residual", call.options.add->residual);
+    require("sum", call.options.add->sum);
+  }
 
   // A thread takes four runs of eight, unless there are too few rows to fill the GPU that way.
   const std::int64_t elements_a_thread = call.x.rows < units ? 8 : 32;
-  const auto threads = static_cast<int>(
-      std::clamp<std::int64_t>(round_up(ceil_div(call.x.cols, elements_a_thread), 32), 32, 1024));
+  const auto threads = static_cast<int>(std::clamp<std::int64_t>(
+      round_up(ceil_div(call.x.cols, elements_a_thread), 32), 32, call.form.most_threads()));
   QuantizeParams params = call.params();
   if (passes.count > 1) {
     enqueue(passes.kernels[0], {1, 1}, &params, &kNoHooks);

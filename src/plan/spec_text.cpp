@@ -47,7 +47,8 @@ MATMUX_FIELDS(Mainloop, a, b, gated, fast_accum, tf32)
 MATMUX_FIELDS(EpilogueOps, out, token_scale, channel_scale, has_bias, bias, activation, has_residual,
               residual, has_out_scale, vectorized)
 MATMUX_FIELDS(KernelSpec, tiling, loop, store, epilogue, specialization)
-MATMUX_FIELDS(Quantization, in, out, granularity, is_static, normalizes, norm_weight, is_aligned)
+MATMUX_FIELDS(Quantization, in, out, granularity, is_static, normalizes, norm_weight, adds_residual, residual,
+              is_aligned)
 
 template <class... Values>
 std::string initialiser(std::string_view type, std::string_view names, const Values&... values) {

@@ -119,6 +119,10 @@ TEST(Clang, EveryFeatureAndPassCompilesWithoutSpills) {
     std::vector<jit::Source> sources = jit::quantize_sources(
         {.granularity = Granularity::tensor, .normalizes = true, .is_aligned = false}, hip::dialect(device));
     sources.push_back(jit::quantize_sources({.in = DType::f32, .normalizes = true}, hip::dialect(device))[0]);
+    for (const bool is_aligned : {true, false}) {
+      const Quantization with_add{.normalizes = true, .adds_residual = true, .is_aligned = is_aligned};
+      sources.push_back(jit::quantize_sources(with_add, hip::dialect(device))[0]);
+    }
     for (const Problem& problem : problems) {
       const jit::KernelSources passes = hip::kernel_sources(problem, plan(problem, device), device);
       for (const std::optional<jit::Source>& pass : {passes.repack_a, passes.product, passes.reducer}) {

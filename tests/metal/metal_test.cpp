@@ -177,6 +177,9 @@ TEST_F(Metal, QuantizeIsRefused) {
   const MirroredMatrix scale(context(), DType::f32, 1, 1);
   EXPECT_THAT(error_of([&] { quantize(q.device(), scale.device(), x.device(), context()); }),
               HasSubstr("Apple M5 takes no e4m3"));
+  const MirroredMatrix y(context(), DType::f16, 1, 8);
+  EXPECT_THAT(error_of([&] { rms_norm(y.device(), x.device(), x.device(), context()); }),
+              HasSubstr("rms_norm: Apple M5 has no such kernel"));
 }
 
 TEST_F(Metal, MemoryThatIsNotInOneBufferIsRefused) {

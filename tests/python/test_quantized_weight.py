@@ -163,7 +163,7 @@ def test_it_compiles_whole_and_follows_new_weights(device, mode):
 def test_it_is_exported(strict):
     model, x = Reader("cpu"), torch.randn(3, K)
     exported = torch.export.export(model, (x,), strict=strict)
-    assert "matmux.quantized_linear" in exported.graph_module.code
+    assert "matmux.linear" in exported.graph_module.code
     torch.testing.assert_close(exported.module()(2 * x), model(2 * x))
 
 

@@ -172,7 +172,9 @@ def test_the_fake_kernels_match_the_real_ones(device):
             for granularity in ("tensor", "token", "group")
         ),
         (ops.quantize, (x, "tensor", torch.int8, given, None, 0.0)),
-        (ops.quantized_linear, (x, weight, scale.T, "token", None, bias, None, "swiglu")),
+        (ops.quantize, (x, "token", torch.int8, None, None, 0.0, x.float())),
+        (ops.rms_norm, (x, x.new_ones(x.shape[-1]), 1e-6, x.float())),
+        (ops.linear, (x, weight, None, "swiglu", bias, scale.T, None, None, None, None, False, None)),
     ]:
         assert torch.library.opcheck(op.default, arguments, test_utils="test_faketensor") == {
             "test_faketensor": "SUCCESS"

@@ -2,11 +2,15 @@
 
 from matmux.torch.communicator import Communicator
 from matmux.torch.conversion import convert
-from matmux.torch.functional import all_reduce, matmul, matmul_all_reduce, quantize
+from matmux.torch.functional import all_reduce, matmul, matmul_all_reduce, quantize, rms_norm
 from matmux.torch.linear import Linear
 from matmux.torch.quantized_weight import QuantizedWeight
 from matmux.torch.row_parallel import RowParallelLinear
 from matmux.torch.stand_in import scaled_mm
+
+# isort: split
+# This comes last, since importing the module of the same name would replace it.
+from matmux.torch.functional import linear
 
 __all__ = [
     "Communicator",
@@ -15,8 +19,10 @@ __all__ = [
     "RowParallelLinear",
     "all_reduce",
     "convert",
+    "linear",
     "matmul",
     "matmul_all_reduce",
     "quantize",
+    "rms_norm",
     "scaled_mm",
 ]

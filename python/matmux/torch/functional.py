@@ -146,11 +146,63 @@ def quantize(
     scale: Tensor | None = None,
     norm_weight: Tensor | None = None,
     epsilon: float = 1e-6,
-) -> tuple[Tensor, Tensor]:
+    residual: Tensor | None = None,
+) -> tuple[Tensor, ...]:
     """As `matmux.quantize`, and also under `torch.compile` and `torch.export`."""
     if runs_directly(x):
         return _native.quantize(
-            x, granularity, dtype=dtype, scale=scale, norm_weight=norm_weight, epsilon=epsilon
+            x,
+            granularity,
+            dtype=dtype,
+            scale=scale,
+            norm_weight=norm_weight,
+            epsilon=epsilon,
+            residual=residual,
         )
-    results = torch.ops.matmux.quantize(x, granularity, dtype, scale, norm_weight, epsilon)
-    return results[0], results[1] if scale is None else scale
+    q, *rest = torch.ops.matmux.quantize(x, granularity, dtype, scale, norm_weight, epsilon, residual)
+    return (q, *rest) if scale is None else (q, scale, *rest)
+
+
+def rms_norm(x: Tensor, weight: Tensor, *, epsilon: float = 1e-6, residual: Tensor | None = None) -> Any:
+    """As `matmux.rms_norm`, and also under `torch.compile` and `torch.export`."""
+    if runs_directly(x):
+        return _native.rms_norm(x, weight, epsilon=epsilon, residual=residual)
+    results = torch.ops.matmux.rms_norm(x, weight, epsilon, residual)
+    return results[0] if residual is None else tuple(results)
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor | PackedWeight,
+    bias: Tensor | None = None,
+    *,
+    weight_scale: Tensor | None = None,
+    input_scale: Tensor | None = None,
+    quantize_input: bool | None = None,
+    granularity: Granularity | None = None,
+    residual: Tensor | None = None,
+    activation: Activation | None = None,
+    constant_weight: bool = False,
+    communicator: Communicator | None = None,
+) -> Tensor:
+    """As `matmux.linear`, and also under `torch.compile` and `torch.export`."""
+    if runs_directly(x):
+        return _native.linear(
+            x,
+            weight,
+            bias,
+            weight_scale=weight_scale,
+            input_scale=input_scale,
+            quantize_input=quantize_input,
+            granularity=granularity,
+            residual=residual,
+            activation=activation,
+            constant_weight=constant_weight,
+            communicator=communicator,
+        )
+    stored = split_weight(weight, "linear: weight", is_transposed=False)
+    scales = (weight_scale, input_scale, quantize_input, granularity)
+    result: Tensor = torch.ops.matmux.linear(
+        x, *stored, activation, bias, *scales, residual, constant_weight, number_of(communicator)
+    )
+    return result

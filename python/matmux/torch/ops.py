@@ -139,63 +139,116 @@ def _quantize(
     scale: Tensor | None,
     norm_weight: Tensor | None,
     epsilon: float,
+    residual: Tensor | None = None,
 ) -> list[Tensor]:
-    q, found = _native.quantize(
-        x, granularity, dtype=dtype, scale=scale, norm_weight=norm_weight, epsilon=epsilon
+    results = list(
+        _native.quantize(
+            x,
+            granularity,
+            dtype=dtype,
+            scale=scale,
+            norm_weight=norm_weight,
+            epsilon=epsilon,
+            residual=residual,
+        )
     )
-    return [q, found] if scale is None else [q]  # an operator may not return its own argument
-
-
-def _fake_quantize(
-    x: Tensor, granularity: Granularity, dtype: torch.dtype, scale: Tensor | None, *_: Any
-) -> list[Tensor]:
-    q = x.new_empty(x.shape, dtype=dtype)
     if scale is not None:
-        return [q]
+        del results[1]  # An operator may not return its own argument.
+    return results
+
+
+def scales_like(x: Tensor, granularity: Granularity) -> Tensor:
+    """An empty tensor in the shape and layout of the scales that `quantize` finds."""
     if granularity != "group":
-        return [q, x.new_empty(() if granularity == "tensor" else (*x.shape[:-1], 1), dtype=torch.float32)]
+        return x.new_empty(() if granularity == "tensor" else (*x.shape[:-1], 1), dtype=torch.float32)
     found = x.new_empty((*x.shape[:-1], block_count(x.shape[-1])), dtype=torch.float32)
     if x.is_cuda:  # M-major, as the kernel writes them, with M padded to a multiple of four
         tokens = x.new_empty(x.shape[:-1])
         found = found.new_empty_strided(found.shape, (*tokens.stride(), (tokens.numel() + 3) // 4 * 4))
-    return [q, found]
+    return found
+
+
+def _fake_quantize(
+    x: Tensor,
+    granularity: Granularity,
+    dtype: torch.dtype,
+    scale: Tensor | None,
+    _norm_weight: Tensor | None,
+    _epsilon: float,
+    residual: Tensor | None = None,
+) -> list[Tensor]:
+    found = [scales_like(x, granularity)] if scale is None else []
+    sums = [] if residual is None else [residual.new_empty(x.shape)]
+    return [x.new_empty(x.shape, dtype=dtype), *found, *sums]
 
 
 register(
     "quantize(Tensor x, str granularity, ScalarType dtype, Tensor? scale, Tensor? norm_weight, "
-    "float epsilon) -> Tensor[]",
+    "float epsilon, Tensor? residual=None) -> Tensor[]",
     _quantize,
     _fake_quantize,
 )
 
 
-def _quantized_linear(
-    input: Tensor,
+def _rms_norm(x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None) -> list[Tensor]:
+    if residual is None:
+        return [_native.rms_norm(x, weight, epsilon=epsilon)]
+    return list(_native.rms_norm(x, weight, epsilon=epsilon, residual=residual))
+
+
+def _fake_rms_norm(x: Tensor, _weight: Tensor, _epsilon: float, residual: Tensor | None) -> list[Tensor]:
+    return [like.new_empty(x.shape) for like in (x, residual) if like is not None]
+
+
+register(
+    "rms_norm(Tensor x, Tensor weight, float epsilon, Tensor? residual) -> Tensor[]",
+    _rms_norm,
+    _fake_rms_norm,
+)
+
+
+def _linear(
+    x: Tensor,
     weight: Tensor,
-    weight_scale: Tensor,
-    granularity: Granularity,
-    input_scale: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
+    form: str | None,
     activation: Activation | None,
-    communicator: int | None = None,
+    bias: Tensor | None,
+    weight_scale: Tensor | None,
+    input_scale: Tensor | None,
+    quantize_input: bool | None,
+    granularity: Granularity | None,
+    residual: Tensor | None,
+    constant_weight: bool,
+    communicator: int | None,
 ) -> Tensor:
-    ranks = communicator_numbered(communicator)
-    return _native.quantized_linear(
-        input, weight, weight_scale, granularity, input_scale, bias, residual, activation, ranks
+    return _native.linear(
+        x,
+        joined_weight(weight, form, False),
+        bias,
+        weight_scale=weight_scale,
+        input_scale=input_scale,
+        quantize_input=quantize_input,
+        granularity=granularity,
+        residual=residual,
+        activation=activation,
+        constant_weight=constant_weight,
+        communicator=communicator_numbered(communicator),
     )
 
 
-def _fake_quantized_linear(input: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-    return _result_like(input, weight.shape[0], rest[5], input.dtype)
+def _fake_linear(
+    x: Tensor, weight: Tensor, form: str | None, activation: Activation | None, *_: Any
+) -> Tensor:
+    return _result_like(x, joined_weight(weight, form, False).shape[0], activation, x.dtype)
 
 
-# One operator for both kernels, so that a compiler can put nothing between them.
+# One operator for the quantiser and the product, so that a compiler can put nothing between them.
 register(
-    "quantized_linear(Tensor input, Tensor weight, Tensor weight_scale, str granularity, "
-    "Tensor? input_scale, Tensor? bias, Tensor? residual, str? activation, int? communicator=None) -> Tensor",
-    _quantized_linear,
-    _fake_quantized_linear,
+    "linear(Tensor x, Tensor weight, str? form, str? activation, Tensor? bias, Tensor? weight_scale, "
+    "Tensor? input_scale, bool? quantize_input, str? granularity, Tensor? residual, bool constant_weight, "
+    "int? communicator) -> Tensor",
+    _linear,
+    _fake_linear,
 )
 
 

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor
 
-from matmux import _native
-from matmux.torch.functional import number_of
-from matmux.torch.ops import SCALE_BLOCK, block_count, runs_directly
+from matmux.torch.functional import linear
+from matmux.torch.ops import SCALE_BLOCK, block_count
 from matmux.torch.quantized_weight import QuantizedWeight
 
 if TYPE_CHECKING:
@@ -123,20 +122,17 @@ class ScaledWeight(QuantizedWeight):
             input = input.clamp(-bound, bound)
         granularity = self.input_granularity
         static_scale = self.input_scale if granularity == "tensor" else None
-        arguments = (
+        return linear(
             input,
             self.codes,
-            self.weight_scale,
-            granularity,
-            static_scale,
             bias,
-            residual,
-            activation,
+            weight_scale=self.weight_scale,
+            input_scale=static_scale,
+            granularity=granularity,
+            residual=residual,
+            activation=activation,
+            communicator=communicator,
         )
-        if runs_directly(input):
-            return _native.quantized_linear(*arguments, communicator)
-        result: Tensor = torch.ops.matmux.quantized_linear(*arguments, number_of(communicator))
-        return result
 
     def checkpoint(self) -> dict[str, Tensor]:
         return {

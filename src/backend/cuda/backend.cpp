@@ -94,6 +94,15 @@ class CudaBackend final : public Backend {
         .launch(quantizers_.get(call.form), call, device_.units);
   }
 
+  Buffer borrow(std::size_t bytes, Stream stream) override {
+    const Buffer memory = CudaQueue(gpu_, stream, Pdl::off).borrow(bytes);
+    // It is given back on a stream, which may be the default one of whichever GPU is current.
+    return {memory.get(), [this, held = memory](void*) mutable {
+              const CurrentGpu current(gpu_);
+              held.reset();
+            }};
+  }
+
   void pack(PackPass pass, const PackParams& params, Stream stream) override {
     const CudaQueue queue(gpu_, stream, Pdl::off);
     queue.launch(load_(jit::pack_source(pass, dialect(device_))), pass, params);

@@ -83,6 +83,15 @@ class HipBackend final : public Backend {
     HipQueue(gpu_, call.options.stream).launch(quantizers_.get(call.form), call, device_.units);
   }
 
+  Buffer borrow(std::size_t bytes, Stream stream) override {
+    const Buffer memory = HipQueue(gpu_, stream).borrow(bytes);
+    // It is given back on a stream, which may be the default one of whichever GPU is current.
+    return {memory.get(), [this, held = memory](void*) mutable {
+              const CurrentDevice current(gpu_.ordinal());
+              held.reset();
+            }};
+  }
+
   Buffer allocate(std::size_t bytes) override {
     const CurrentDevice current(gpu_.ordinal());
     void* memory = nullptr;

@@ -49,6 +49,9 @@ class MetalBackend final : public Backend {
   }
 
   void quantize(const QuantizeCall& call) override {
+    if (!call.form.has_scales())
+      fail(ErrorKind::type, "rms_norm: {} has no such kernel; use Context({{.device = \"cpu\"}})",
+           device().name);
     fail(ErrorKind::type, "quantize: {} takes no {}; use Context({{.device = \"cpu\"}})", device().name,
          name_of(call.q.type));
   }

@@ -12,12 +12,21 @@ enum class Granularity : u8 { tensor, token, group };
 /// What a quantising kernel is compiled for.
 struct Quantization {
   DType in = DType::bf16;
-  DType out = DType::e4m3;
+  DType out = DType::e4m3;  ///< a wider type takes the values themselves, with no scale
   Granularity granularity = Granularity::token;
   bool is_static = false;
   bool normalizes = false;
   DType norm_weight = DType::f32;
+  bool adds_residual = false;
+  DType residual = DType::f32;
   bool is_aligned = true;  ///< every row may be accessed eight elements at a time
+
+  [[nodiscard]] MATMUX_FN constexpr bool has_scales() const { return size_of(out) == 1; }
+
+  /// An unaligned residual needs more registers than each of 1024 threads can have.
+  [[nodiscard]] MATMUX_FN constexpr int most_threads() const {
+    return adds_residual && !is_aligned ? 512 : 1024;
+  }
 
   constexpr bool operator==(const Quantization&) const = default;
 };
@@ -31,8 +40,8 @@ struct Prefetch {
 };
 
 struct QuantizeParams {
-  Strided<const void> x, norm_weight;
-  Strided<void> q, scale;
+  Strided<const void> x, norm_weight, residual;
+  Strided<void> q, scale, sum;
   i64 m, k;
   float epsilon;
   Prefetch prefetch{};

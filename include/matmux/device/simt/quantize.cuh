@@ -1,5 +1,6 @@
-// Quantisation, optionally after RMSNorm. A block takes a row at a time, and a thread eight neighbours of it.
-// A row that must be measured before it is written stays in registers meanwhile, unless it is very long.
+// A residual add, RMSNorm and quantisation, each optional. A block takes a row at a time, and a thread eight
+// neighbours of it. A row that must be measured before it is written stays in registers meanwhile, unless it
+// is very long.
 #pragma once
 
 #include "matmux/device/common/hooks.hpp"
@@ -15,7 +16,7 @@ template <Quantization Q, QuantizePass kPass>
 class Quantize {
  public:
   using Params = QuantizeParams;
-  static constexpr int threads = 1024;  // at most
+  static constexpr int threads = Q.most_threads();
   static constexpr int blocks_per_sm = 1;
 
   template <class Hooks>
@@ -29,7 +30,7 @@ class Quantize {
       float peak = 0;
       Batch<kLongBatch> held;
       for (i64 row = blockIdx.x; row < p.m; row += gridDim.x)
-        peak = raise_peak(peak, measure(p, row, held).peak, Q.out);
+        peak = raise_peak(peak, measure(p, row, held, false).peak, Q.out);
       // Positive floats order as their bits do, and a maximum does not depend on the order of its terms.
       if (threadIdx.x == 0) atomicMax(p.scale.at<u32>(0, 0), __float_as_uint(scale_for(peak, Q.out)));
     } else if (p.k <= batch_length(1)) {  // as in decoding, where a product is waiting for every instruction
@@ -42,11 +43,13 @@ class Quantize {
  private:
   static constexpr int kRun = 8;
 #ifdef __HIP__
-  static constexpr int kLongBatch = Q.is_aligned ? 4 : 1;  // or the elements' addresses would spill
+  // More would spill the elements' addresses, or the residual.
+  static constexpr int kLongBatch = !Q.is_aligned ? 1 : Q.adds_residual ? 2 : 4;
 #else
   static constexpr int kLongBatch = 4;  // runs in flight in a thread
 #endif
-  static constexpr bool kFindsRowScale = Q.granularity == Granularity::token && !Q.is_static;
+  static constexpr bool kFindsRowScale =
+      Q.has_scales() && Q.granularity == Granularity::token && !Q.is_static;
   static constexpr bool kFindsGroupScale = Q.granularity == Granularity::group && !Q.is_static;
   using Out = Element<Q.out>;
 
@@ -83,6 +86,25 @@ class Quantize {
     return wide;
   }
 
+  template <class To>
+  static MATMUX_DEVICE void store(const Strided<void>& to, i64 row, i64 k, i64 length,
+                                  const Vec<kRun, To>& values) {
+    if constexpr (Q.is_aligned) {
+      using Word = conditional_t<sizeof values == 8, uint2, uint4>;
+      Word words[sizeof values / sizeof(Word)];
+      memcpy(words, &values, sizeof values);
+#pragma unroll
+      for (int i = 0; i < sizeof values / sizeof(Word); ++i) {
+        if (k < length) reinterpret_cast<Word*>(to.at<To>(row, 0) + k)[i] = words[i];
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        if (k + i < length) *to.at<To>(row, k + i) = values[i];
+      }
+    }
+  }
+
   template <int kBatch>
   using Batch = Vec<kRun>[kBatch];
 
@@ -91,15 +113,41 @@ class Quantize {
     return first + (turn * blockDim.x + threadIdx.x) * kRun;
   }
 
-  /// x times any weight. Returns the sum of the squares of x.
+  /// The sums may overwrite their terms, so only the last reading of a row stores them.
   template <int kBatch>
-  static MATMUX_DEVICE float load_batch(const Params& p, i64 row, i64 first, Batch<kBatch>& y) {
+  static MATMUX_DEVICE void add_residual(const Params& p, i64 row, i64 first, Batch<kBatch>& y,
+                                         bool is_last_reading) {
+    using Sum = Element<Q.residual>;
+#pragma unroll
+    for (int turn = 0; turn < kBatch; ++turn) {
+      const Vec<kRun> residual = load<Q.residual>(p.residual, row, run_start(first, turn), p.k);
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) y[turn][i] = to_float(from_float<Sum>(y[turn][i] + residual[i]));
+    }
+    // The stores come after all loads, since the compiler may not move a load past one.
+#pragma unroll
+    for (int turn = 0; turn < kBatch; ++turn) {
+      if (is_last_reading) store(p.sum, row, run_start(first, turn), p.k, rounded<Sum>(y[turn]));
+    }
+  }
+
+  /// x, plus any residual, times any weight. Returns the sum of the squares before the weight.
+  template <int kBatch>
+  static MATMUX_DEVICE float load_batch(const Params& p, i64 row, i64 first, Batch<kBatch>& y,
+                                        bool is_last_reading) {
+    // In decoding, the weight is asked for with the rest, so that all arrive in one trip to memory.
+    const auto load_weight = [&](int turn) {
+      return load<Q.norm_weight>(p.norm_weight, 0, run_start(first, turn), p.k);
+    };
+    constexpr bool is_weight_early = Q.normalizes && kBatch == 1;
+    const Vec<kRun> only_weight = is_weight_early ? load_weight(0) : Vec<kRun>{};
 #pragma unroll
     for (int turn = 0; turn < kBatch; ++turn) y[turn] = load<Q.in>(p.x, row, run_start(first, turn), p.k);
+    if constexpr (Q.adds_residual) add_residual(p, row, first, y, is_last_reading);
     float squares = 0;
 #pragma unroll
     for (int turn = 0; turn < (Q.normalizes ? kBatch : 0); ++turn) {
-      const Vec<kRun> weight = load<Q.norm_weight>(p.norm_weight, 0, run_start(first, turn), p.k);
+      const Vec<kRun> weight = is_weight_early ? only_weight : load_weight(turn);
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
         squares += y[turn][i] * y[turn][i];
@@ -123,11 +171,11 @@ class Quantize {
 
   /// Leaves the row's last batch in `held`.
   template <int kBatch>
-  static MATMUX_DEVICE Measure measure(const Params& p, i64 row, Batch<kBatch>& held) {
+  static MATMUX_DEVICE Measure measure(const Params& p, i64 row, Batch<kBatch>& held, bool is_last_reading) {
     float peak = 0, squares = 0;
 #pragma unroll 1
     for (i64 first = 0; first < p.k; first += batch_length(kBatch)) {
-      squares += load_batch(p, row, first, held);
+      squares += load_batch(p, row, first, held, is_last_reading);
 #pragma unroll
       for (const Vec<kRun>& run : held) peak = peak_of(run, peak);
     }
@@ -157,14 +205,15 @@ class Quantize {
     Batch<kBatch> held;
     // Read first, so that it arrives while the row is measured.
     float scale = Q.granularity == Granularity::tensor ? *p.scale.at<float>(0, 0) : 1;
-    const Measure whole = measures ? measure(p, row, held) : Measure{0, 1};
+    const bool is_held = measures && p.k <= batch_length(kBatch);
+    const Measure whole = measures ? measure(p, row, held, is_held) : Measure{0, 1};
     if constexpr (kFindsRowScale) {
       scale = scale_for(whole.peak, Q.out);
       if (threadIdx.x == 0) *p.scale.at<float>(row, 0) = scale;
     }
 #pragma unroll 1
     for (i64 first = 0; first < p.k; first += batch_length(kBatch)) {
-      if (!measures || p.k > batch_length(kBatch)) load_batch(p, row, first, held);
+      if (!is_held) load_batch(p, row, first, held, true);
 #pragma unroll
       for (int turn = 0; turn < kBatch; ++turn) {
         if (first + turn * blockDim.x * kRun < p.k)
@@ -189,15 +238,7 @@ class Quantize {
     const float inverse = 1 / scale;
 #pragma unroll
     for (int i = 0; i < kRun; ++i) y[i] *= inverse;
-    const Vec<kRun, Out> q = rounded<Out>(y);
-    if constexpr (Q.is_aligned) {
-      if (k < p.k) *reinterpret_cast<uint2*>(p.q.at<Out>(row, 0) + k) = __builtin_bit_cast(uint2, q);
-    } else {
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        if (k + i < p.k) *p.q.at<Out>(row, k + i) = q[i];
-      }
-    }
+    store(p.q, row, k, p.k, rounded<Out>(y));
   }
 };
 

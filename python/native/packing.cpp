@@ -1,7 +1,10 @@
 // The calls behind matmux.packing.
 #include <nanobind/stl/string.h>
 
+#include <cmath>
+
 #include "matmux/matmux.hpp"
+#include "plan/packing.hpp"
 #include "python/native/arguments.hpp"
 #include "python/native/bindings.hpp"
 #include "python/native/weights.hpp"
@@ -32,6 +35,24 @@ class ResultMemory final : public Allocator {
   Array* array_ = nullptr;
 };
 
+/// The form with a wider range of scales, if that leaves the choice of kernels as it is. Most weights of one
+/// shape then have the same form. So they share a compiled graph, and can be loaded over each other in place.
+PackedForm with_common_range(const PackedForm& form) {
+  if (form.packing.format == Format::plain || form.packing.format == Format::lossless) return form;
+  PackedForm wider = form;
+  wider.greatest_exponent = static_cast<short>(std::ceil(form.greatest_exponent / 8.0) * 8);
+  for (const int width : {24, 16}) {
+    wider.least_exponent = static_cast<short>(wider.greatest_exponent - width);
+    const auto decodes_alike = [&](DType a) {
+      return decoding_for(wider, a).type == decoding_for(form, a).type;
+    };
+    if (wider.least_exponent <= form.least_exponent &&
+        std::ranges::all_of(std::array{DType::bf16, DType::f16, DType::e4m3}, decodes_alike))
+      return wider;
+  }
+  return form;
+}
+
 /// A part of a checkpoint, which has as many dimensions as the codes.
 View part_of(CallFrame& call, std::string_view name, nb::handle object) {
   Array& array = call.input(name, object);
@@ -57,6 +78,7 @@ nb::tuple pack_weight(nb::handle weight, std::string_view format_name, nb::handl
     packed =
         has_codes ? pack_codes(parts, format, context, options) : pack(parts.codes, format, context, options);
   });
+  packed.view.packed = with_common_range(packed.view.packed);
   return nb::make_tuple(memory.object(), form_text(packed.view));
 }
 

@@ -1,6 +1,7 @@
 """Converted models with transformers' checkpoints, compressed-tensors, PEFT and accelerate."""
 
 import copy
+import itertools
 import json
 
 import peft
@@ -8,6 +9,8 @@ import pytest
 import torch
 import transformers
 from accelerate import cpu_offload, dispatch_model
+from four_bits import nibbles
+from packers import calibrate
 from safetensors.torch import load_file
 from tiny_models import assert_same_state, error, logits_of, tiny
 from torch import nn
@@ -78,7 +81,7 @@ def test_saving_leaves_the_model_and_its_config_as_they_were(tmp_path):
     assert saved_config(tmp_path / "wide") is None
 
 
-def compressed_llama(groups, folder):
+def compressed_llama(groups, folder, calibrate=None):
     """A checkpoint that compressed-tensors itself has written."""
     from compressed_tensors.compressors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
@@ -87,7 +90,9 @@ def compressed_llama(groups, folder):
     expected = logits_of(model)
     apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=["lm_head"]))
     for name, tensor in model.named_parameters():
-        if name.endswith("_scale"):
+        if calibrate and name.endswith("weight_scale"):
+            calibrate(model.get_submodule(name.rpartition(".")[0]))
+        elif not calibrate and name.endswith("_scale"):
             weights = model.get_submodule(name.rpartition(".")[0]).quantization_scheme.weights
             largest_code = 448 if weights.type == "float" else 2 ** (weights.num_bits - 1)
             peak = 0.1 if name.endswith("weight_scale") else 8
@@ -115,7 +120,7 @@ def test_a_compressed_tensors_model_is_moved_whole(device, preset, tmp_path, cap
 
 
 @pytest.mark.usefixtures("compressed_tensors")
-@pytest.mark.parametrize(("preset", "words"), [("W4A16", "4-bit weights"), ("W8A16", "")])
+@pytest.mark.parametrize(("preset", "words"), [("W3A16", "3-bit weights"), ("W6A16", "6-bit")])
 def test_a_scheme_that_we_cannot_run_is_left_and_named(preset, words, tmp_path):
     compressed_llama({preset: ["re:.*self_attn.*proj"], "FP8_DYNAMIC": ["re:.*mlp.*proj"]}, tmp_path)
     expected = logits_of(AutoModelForCausalLM.from_pretrained(tmp_path))
@@ -123,6 +128,58 @@ def test_a_scheme_that_we_cannot_run_is_left_and_named(preset, words, tmp_path):
         model = convert(AutoModelForCausalLM.from_pretrained(tmp_path), fp8=True)
     assert error(logits_of(model), expected) < 0.05
     assert count_quantized(model) == 6
+
+
+@pytest.mark.usefixtures("compressed_tensors")
+@pytest.mark.parametrize("has_run", [False, True])
+@pytest.mark.parametrize("preset", ["W4A16", "W4A16_ASYM", "W4AFP8", "W8A16", "NVFP4A16", "MXFP4A16"])
+def test_a_packed_compressed_tensors_model_is_moved_and_saved_unchanged(device, preset, has_run, tmp_path):
+    compressed_llama({preset: ["Linear"]}, tmp_path, calibrate)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path).to(device)
+    before = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+    expected = logits_of(
+        model if has_run else AutoModelForCausalLM.from_pretrained(tmp_path).to(device), device
+    )
+    assert count_quantized(convert(model)) == 14
+    assert error(logits_of(model, device), expected) < (0.08 if preset == "W4AFP8" else 0.02)
+    model.save_pretrained(tmp_path / "again")
+    saved = load_file(tmp_path / "again" / "model.safetensors")
+    if has_run and "FP4" in preset:  # compressed-tensors drops the sign of a zero when it packs again.
+        for state, name in itertools.product((saved, before), [name for name in before if "packed" in name]):
+            state[name] = (codes := nibbles(state[name])).where(codes != 8, 0)
+    assert_same_state(saved, before)
+    assert saved_config(tmp_path / "again")["quantization_status"] == "compressed"
+
+
+@pytest.mark.usefixtures("compressed_tensors")
+@pytest.mark.parametrize("width", [128, 192])  # The second ends in a partial group.
+@pytest.mark.parametrize("format", ["int4", "mxfp4", "nvfp4"])
+def test_a_packed_model_is_saved_and_loaded_bit_for_bit(format, width, tmp_path):
+    model = convert(tiny("llama", BF16, **WIDE | {"hidden_size": width}), weights=format)
+    model.save_pretrained(tmp_path)
+    assert sum(name.endswith("weight_packed") for name in load_file(tmp_path / "model.safetensors")) == 14
+    assert error(logits_of(AutoModelForCausalLM.from_pretrained(tmp_path)), logits_of(model)) < 0.02
+    loaded = convert(AutoModelForCausalLM.from_pretrained(tmp_path))
+    for ours, theirs in zip(model.parameters(), loaded.parameters(), strict=True):
+        assert type(ours) is type(theirs)
+        assert torch.equal(*(p.dequantize() if isinstance(p, QuantizedWeight) else p for p in (ours, theirs)))
+    if format == "nvfp4":  # Engines fuse these, and keep one global scale.
+        state = loaded.model.layers[0].self_attn.state_dict()
+        assert len({state[f"{name}_proj.weight_global_scale"].item() for name in "qkv"}) == 1
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_lossless_model_is_saved_as_an_ordinary_one(device, name, tmp_path):
+    original = tiny(name, BF16, **(WIDE if name == "llama" else {"n_embd": 128})).to(device)
+    model = convert(copy.deepcopy(original), weights="lossless")
+    assert count_quantized(model) == (15 if name == "llama" else 8)  # GPT-2's head is tied.
+    assert_same_state(model.state_dict(), original.state_dict())
+    assert error(logits_of(model, device), logits_of(original, device)) < 0.02
+    model.save_pretrained(tmp_path)
+    assert saved_config(tmp_path) is None
+    assert_same_state(
+        AutoModelForCausalLM.from_pretrained(tmp_path).to(device).state_dict(), original.state_dict()
+    )
 
 
 def fp8_linear(size=192, **options):

@@ -100,6 +100,15 @@ def test_a_refused_model_is_left_as_it_was():
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8).double())
     with pytest.raises(TypeError, match=r"1\.weight must be .* but it is torch\.float64"):
         convert(model, fp8=True)
+    with pytest.raises(ValueError, match="fp8 and weights exclude each other"):
+        convert(model, fp8=True, weights="int4")
+    with pytest.raises(ValueError, match="group must be a multiple of 32"):
+        convert(model, weights="int4", group=48)
+    with pytest.raises(TypeError, match="is for a model in bfloat16"):
+        convert(model, weights="lossless", skip="1")
+    model[0].weight[3, 3] = torch.nan
+    with pytest.raises(ValueError, match=r"0\.weight holds Inf or NaN"):
+        convert(model, weights="int4", skip="1")
     with pytest.raises(ValueError, match=r"it has no \['lm_haed'\]"):
         convert(model, skip=["1", "lm_haed"])
     assert [(type(layer), layer.weight.itemsize) for layer in model] == [(nn.Linear, 4), (nn.Linear, 8)]
@@ -182,6 +191,43 @@ def test_a_pretrained_model_keeps_its_logits_and_its_perplexity(pretrained):
     )
     torch.testing.assert_close(logits, original.logits, atol=1e-3, rtol=1e-4)
     assert abs(ratio - 1) < 0.03
+
+
+@pytest.fixture
+def pretrained_bf16(pretrained):
+    return transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.bfloat16)
+
+
+def test_a_pretrained_model_in_int4_writes_what_its_dequantised_twin_does(pretrained_bf16):
+    model, twin = convert(copy.deepcopy(pretrained_bf16), weights="int4", group=32), pretrained_bf16.float()
+    for name, weight in model.named_parameters():
+        if isinstance(weight, QuantizedWeight):
+            twin.get_parameter(name).copy_(weight.dequantize())
+    tokenizer = transformers.AutoTokenizer.from_pretrained(PRETRAINED)
+    prompt = tokenizer("The capital of France is", return_tensors="pt").input_ids
+    written = model.generate(prompt, max_new_tokens=6, do_sample=False)
+    assert "Paris" in tokenizer.decode(written[0])
+    expected = twin(written).logits
+    assert error(model(written).logits, expected) < 0.05  # BF16 activations
+    assert error(model.float()(written).logits, expected) < 1e-4
+
+
+def test_a_pretrained_model_is_kept_losslessly_in_76_percent(pretrained_bf16):
+    original, tokens = pretrained_bf16, torch.arange(100, 108)[None]
+    model = convert(copy.deepcopy(original), weights="lossless")
+    layers = [layer for layer in model.model.layers.modules() if isinstance(layer, Linear)]
+    share = sum(getattr(layer.weight, "memory", layer.weight).nbytes for layer in layers)
+    share /= sum(2 * layer.weight.numel() for layer in layers)
+    print(
+        f"{share:.2%} of the bytes; {sum(isinstance(each.weight, QuantizedWeight) for each in layers)} packed"
+    )
+    assert share <= 0.76
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    for (name, bits), expected in zip(
+        model.state_dict().items(), original.state_dict().values(), strict=True
+    ):
+        assert torch.equal(bits.view(torch.int16), expected.view(torch.int16)), name
+    assert error(model(tokens).logits, original(tokens).logits) < 0.05
 
 
 @pytest.mark.usefixtures("pretrained")

@@ -6,13 +6,18 @@ Throughout, `tensors` has names without the layer's prefix, and `prefix` serves 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 from torch import Tensor
 
+from matmux.torch import layouts
+from matmux.torch.codes import Codes, Integers
 from matmux.torch.ops import block_count
+from matmux.torch.packed_weight import FourBitWeight
 from matmux.torch.quantized_weight import QuantizedWeight
+from matmux.torch.recipes import Recipe
 from matmux.torch.scaled_weight import CODE_TYPES, ScaledWeight, spread
 
 WIDE_TYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -30,6 +35,14 @@ _ROLES = {
 _ZERO_POINTS = ("weight_zero_point", "input_zero_point")
 # These are filed under a projection, but describe the KV cache that it feeds.
 _CACHE_SCALES = ("k_scale", "v_scale", "kv_scale", "output_scale")
+# These describe a type of input that a packed weight is not multiplied by, so it has no use for them.
+_INPUT_FORMS = ("input_scale", "input_global_scale", "input_zero_point")
+# Our own state_dict has this where a layer's format alone would suggest the opposite.
+_MARK = "quantizes_input"
+_PACKED_NAMES = layouts.NAMES - {*_ROLES, *_ZERO_POINTS} | {"input_global_scale"}
+
+# A weight as it is read, before anything is packed.
+Stored = Tensor | Codes
 
 
 def tensors_under(checkpoint: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
@@ -38,16 +51,36 @@ def tensors_under(checkpoint: Mapping[str, Tensor], prefix: str) -> dict[str, Te
 
 def is_quantized(tensors: Mapping[str, Tensor]) -> bool:
     """Whether these are a quantised weight, or a part of one."""
+    if is_packed(tensors):
+        return True
     roles = set(map(_ROLES.get, tensors)) - {None}
     if "weight" not in roles:
         return bool(roles)
     return "weight_scale" in roles or tensors["weight"].dtype not in (*WIDE_TYPES, torch.float64)
 
 
-def lacks_scale(tensors: Mapping[str, Tensor]) -> bool:
-    """Whether codes are here without their scale, which another shard may hold."""
-    has_codes = "weight" in tensors and tensors["weight"].dtype in CODE_TYPES
-    return has_codes and "weight_scale" not in map(_ROLES.get, tensors)
+def is_packed(tensors: Mapping[str, Tensor], recipe: Recipe | None = None) -> bool:
+    """Whether these are a weight in one of the packed layouts, or a part of one."""
+    if "weight" in tensors:
+        return layouts.layout_of(tensors, "", recipe) is not None
+    zero = tensors.get("weight_zero_point")
+    return (zero is not None and zero.dim() > 1 and bool(zero.any())) or not _PACKED_NAMES.isdisjoint(tensors)
+
+
+def has_codes(tensors: Mapping[str, Tensor]) -> bool:
+    return any(name in tensors for name in layouts.CODE_NAMES)
+
+
+def lacking(tensors: Mapping[str, Tensor], prefix: str, recipe: Recipe | None) -> list[str]:
+    """What these tensors need before they make a weight. Another shard may hold it."""
+    if not has_codes(tensors):
+        if not is_packed(tensors):
+            roles_of(tensors, prefix)
+        return ["weight"]
+    if (layout := layouts.layout_of(tensors, prefix, recipe)) is not None:
+        return [name for name in layout.needs(tensors) if name not in tensors]
+    is_scaled = "weight_scale" in roles_of(tensors, prefix)
+    return ["weight_scale"] if tensors["weight"].dtype in CODE_TYPES and not is_scaled else []
 
 
 def roles_of(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, str]:
@@ -64,7 +97,7 @@ def roles_of(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, str]:
                 raise ValueError(
                     f"{prefix}{name} must be zero, since matmux takes only symmetric 8-bit codes"
                 )
-        elif name != "bias" and name not in _CACHE_SCALES:
+        elif name not in ("bias", _MARK, *_CACHE_SCALES):
             raise ValueError(
                 f"the checkpoint has {prefix}{name}, which matmux cannot apply; a layer's tensors are "
                 f"{', '.join(_ROLES)} and bias"
@@ -73,12 +106,19 @@ def roles_of(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, str]:
 
 
 def read_weight(
-    tensors: Mapping[str, Tensor], prefix: str, dtype: torch.dtype, widths: Sequence[int] | None = None
-) -> Tensor:
-    """A wide weight as it is, or a quantised one with the logical type `dtype`. It shares their memory.
+    tensors: Mapping[str, Tensor],
+    prefix: str,
+    dtype: torch.dtype,
+    widths: Sequence[int] | None = None,
+    recipe: Recipe | None = None,
+) -> Stored:
+    """A wide weight as it is, an 8-bit one with the logical type `dtype`, or codes for `as_weight` to pack.
 
-    `widths` are the rows of each piece of a fused weight that has one scale for each piece.
+    It shares their memory where it can. `widths` are the rows of each piece of a fused weight that has one
+    scale for each piece.
     """
+    if (layout := layouts.layout_of(tensors, prefix, recipe)) is not None:
+        return _read_packed(layout, layouts.Reader(tensors, prefix, recipe, widths), dtype)
     roles, weight = roles_of(tensors, prefix), tensors["weight"]
     if weight.dim() != 2 or weight.dtype not in (*CODE_TYPES, *WIDE_TYPES, torch.float64):
         raise TypeError(
@@ -86,19 +126,62 @@ def read_weight(
             f"{weight.dtype}"
         )
     if weight.dtype in CODE_TYPES:
-        return _read_scaled(tensors, roles, prefix, dtype, widths)
+        return _read_scaled(tensors, roles, prefix, dtype, widths, recipe)
     if "weight_scale" in roles:
         raise TypeError(f"{prefix}weight has a scale, so it must be FP8, but it is {weight.dtype}")
     return weight
 
 
+def as_weight(stored: Stored, dtype: torch.dtype) -> Tensor:
+    return FourBitWeight.of(stored, dtype) if isinstance(stored, Codes) else stored
+
+
+def fused(pieces: Sequence[Stored]) -> Stored:
+    """Concatenates weights that share an input."""
+    if len(pieces) == 1:
+        return pieces[0]
+    kinds = [(_kind_of(piece), tuple(piece.shape)) for piece in pieces]
+    if len({(kind, shape[1:]) for kind, shape in kinds}) > 1:
+        raise ValueError(f"weights must share a type and K to be fused, but they are {kinds}")
+    if isinstance(pieces[0], Codes):
+        return Codes.join(cast(Sequence[Codes], pieces))
+    if isinstance(pieces[0], ScaledWeight):
+        return ScaledWeight.join(cast(Sequence[ScaledWeight], pieces))
+    return torch.cat([cast(Tensor, piece).detach() for piece in pieces])
+
+
+def _kind_of(stored: Stored) -> object:
+    if isinstance(stored, Codes):
+        return stored.format
+    return stored.codes.dtype if isinstance(stored, ScaledWeight) else stored.dtype
+
+
+def _read_packed(layout: layouts.Layout, reader: layouts.Reader, dtype: torch.dtype) -> Stored:
+    tensors, prefix = reader.tensors, reader.prefix
+    read = layout.read(reader)
+    if unknown := sorted(
+        {*tensors} - {*layout.names_for(read), "bias", _MARK, *_CACHE_SCALES, *_INPUT_FORMS}
+    ):
+        raise ValueError(
+            f"the checkpoint has {prefix}{unknown[0]}, which matmux cannot apply; this layer's tensors are "
+            f"{', '.join(layout.names_for(read))} and bias"
+        )
+    quantizes_input = _quantizes_input(tensors, reader.recipe, default=False)
+    if isinstance(read, Integers):
+        if read.bits == 8 and read.scale.shape[1] == 1 and (read.zero == 128).all():
+            codes = (read.values - 128).view(torch.int8)
+            return ScaledWeight.of(codes, read.scale.float(), dtype, quantizes_input=quantizes_input)
+        read = Codes.of_integers(read)
+    return replace(read, quantizes_input=quantizes_input)
+
+
 def with_scales(weight: QuantizedWeight, tensors: Mapping[str, Tensor], prefix: str) -> QuantizedWeight:
-    """`weight` with those of `tensors` that fit its codes in place of its own scales."""
+    """An 8-bit `weight` with those of `tensors` that fit its codes in place of its own scales."""
     own = weight.checkpoint()
     for role, name in roles_of(tensors, prefix).items():
         if role != "weight_scale" or tensors[name].numel() == own[role].numel():
             own[role] = tensors[name]
-    return _read_scaled(own, roles_of(own, prefix), prefix, weight.dtype, None)
+    return _read_scaled(own, roles_of(own, prefix), prefix, weight.dtype, None, None)
 
 
 def _read_scaled(
@@ -107,6 +190,7 @@ def _read_scaled(
     prefix: str,
     dtype: torch.dtype,
     widths: Sequence[int] | None,
+    recipe: Recipe | None,
 ) -> ScaledWeight:
     codes = tensors["weight"].detach()
     if "weight_scale" not in roles:
@@ -136,7 +220,14 @@ def _read_scaled(
     if not scale.is_meta and not scale.all():  # Rows of zeros may have a scale of zero.
         scale_of_each = spread(scale, codes.shape).expand(codes.shape)
         _require((scale_of_each > 0) | (codes.float() == 0), scale_of_each, name)
-    return ScaledWeight.of(codes, scale, dtype, largest("input_scale"), largest("input_scale_ub"))
+    bounds = largest("input_scale"), largest("input_scale_ub")
+    return ScaledWeight.of(codes, scale, dtype, *bounds, _quantizes_input(tensors, recipe, default=True))
+
+
+def _quantizes_input(tensors: Mapping[str, Tensor], recipe: Recipe | None, default: bool) -> bool:
+    if _MARK in tensors:
+        return bool(tensors[_MARK])
+    return default if recipe is None or recipe.quantizes_input is None else recipe.quantizes_input
 
 
 def _is_usable(divisor: Tensor) -> Tensor:
@@ -182,9 +273,12 @@ class SourceForm:
             {name: t.detach() for name, t in tensors.items() if name in (*_ZERO_POINTS, *_CACHE_SCALES)},
         )
 
-    def write(self, weight: QuantizedWeight) -> dict[str, Tensor] | None:
+    def write(self, weight: Stored) -> dict[str, Tensor] | None:
         """None if the layer has since loaded a weight that this form cannot hold."""
+        if not isinstance(weight, ScaledWeight):
+            return None
         own, written = weight.checkpoint(), dict(self.bystanders)
+        own.pop(_MARK, None)  # The model's config says that.
         if own.keys() != self.stored_as.keys():
             return None
         for role, (name, shape, dtype) in self.stored_as.items():
@@ -195,7 +289,66 @@ class SourceForm:
         return written
 
 
+@dataclass(frozen=True)
+class PackedSourceForm:
+    """The same for a layer that came in one of the packed layouts."""
+
+    layout: layouts.Layout
+    method: str
+    bits: int | None  # Of a layout that holds integers.
+    grouping: tuple[str, int] | None
+    stored_as: dict[str, Tensor]  # On meta, except for global scales.
+    bystanders: dict[str, Tensor]
+    unsaved_roles: frozenset[str] = frozenset()
+
+    def write(self, weight: Stored) -> dict[str, Tensor] | None:
+        parts: Codes | Integers | None = None
+        if isinstance(weight, Codes):
+            if self.grouping == (weight.format, weight.group) and not weight.codes.is_meta:
+                parts = weight if self.bits is None else weight.as_integers(self.bits)
+        elif isinstance(weight, ScaledWeight) and self.grouping is None and weight.codes.dtype == torch.int8:
+            values, scale = weight.codes.view(torch.uint8) + 128, weight.weight_scale.expand(len(weight), -1)
+            parts = Integers(
+                8,
+                values,
+                scale,
+                torch.full_like(values[:, :1], 128),
+                values.new_zeros(values.shape[1]).long(),
+            )
+        written = {} if parts is None else self.layout.write(parts, self.stored_as, self.method)
+        if written.keys() != self.stored_as.keys():
+            return None
+        for name, like in self.stored_as.items():
+            if written[name].numel() != like.numel() or not _holds_exactly(like.dtype, written[name]):
+                return None
+            written[name] = written[name].to(like.dtype).reshape(like.shape).contiguous()
+        return written | self.bystanders
+
+
+AnySourceForm = SourceForm | PackedSourceForm
+
+
+def source_form_of(
+    tensors: Mapping[str, Tensor], stored: Stored, recipe: Recipe | None, unsaved: Iterable[str] = ()
+) -> AnySourceForm:
+    """`stored` is what `read_weight` made of `tensors`."""
+    layout = layouts.layout_of(tensors, "", recipe)
+    if layout is None:
+        return SourceForm.of(tensors, unsaved)
+    is_split = not isinstance(stored, Codes) or stored.codes.shape[-1] == stored.shape[-1]
+    kept = {name: tensor.detach() for name, tensor in tensors.items() if name not in ("bias", *unsaved)}
+    return PackedSourceForm(
+        layout,
+        "" if recipe is None else recipe.method,
+        (8 if is_split else 4) if layout.holds_integers else None,
+        (stored.format, stored.group) if isinstance(stored, Codes) else None,
+        {n: t if n == "weight_global_scale" else t.to("meta") for n, t in kept.items() if n in layout.names},
+        {name: tensor for name, tensor in kept.items() if name not in layout.names},
+    )
+
+
 def _holds_exactly(dtype: torch.dtype, tensor: Tensor) -> bool:
-    if tensor.dtype != torch.float32 or dtype == torch.float32:
-        return tensor.dtype == dtype
-    return tensor.is_meta or torch.equal(tensor.to(dtype).float(), tensor)
+    if tensor.dtype == dtype or (tensor.is_meta and tensor.dtype == torch.float32):
+        return True
+    is_comparable = tensor.is_floating_point() == dtype.is_floating_point and tensor.itemsize > 1
+    return is_comparable and not tensor.is_meta and torch.equal(tensor.to(dtype).to(tensor.dtype), tensor)

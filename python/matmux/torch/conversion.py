@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import math
 import re
 import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from matmux.packing import FORMATS, Format
 from matmux.torch import sources
 from matmux.torch.checkpoint import WIDE_TYPES
+from matmux.torch.codes import LEAST_GROUP
 from matmux.torch.coverage import Coverage
-from matmux.torch.linear import Linear
-from matmux.torch.scaled_weight import SCHEMES, Scheme
+from matmux.torch.layer import Layer
+from matmux.torch.packed_weight import packed_from
+from matmux.torch.quantized_weight import QuantizedWeight
+from matmux.torch.scaled_weight import SCHEMES, ScaledWeight, Scheme
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -26,29 +31,87 @@ _ROUTER_NAME = re.compile(r"(^|_)(router|gate|gating)$")
 _ROUTER_CLASS = re.compile(r"(Router|Gate|Gating)$")
 
 
+@dataclass(frozen=True)
+class _Target:
+    """What wide weights become."""
+
+    fp8: Scheme | None
+    format: Format | None
+    group: int | None
+
+    @staticmethod
+    def of(fp8: bool | Scheme, weights: Format | None, group: int | None) -> _Target:
+        if fp8 not in (False, True, *SCHEMES):
+            raise ValueError(
+                f"convert: fp8 must be True, False, 'tensor', 'channel' or 'block', but it is {fp8!r}"
+            )
+        if weights not in (None, *FORMATS):
+            raise ValueError(f"convert: weights must be one of {', '.join(FORMATS)}, but it is {weights!r}")
+        if fp8 and weights:
+            raise ValueError(
+                f"convert: fp8 and weights exclude each other, but they are {fp8!r} and {weights!r}"
+            )
+        if group is not None and (
+            weights != "int4" or type(group) is not int or group < 1 or group % LEAST_GROUP
+        ):
+            raise ValueError(
+                f"convert: group must be a multiple of {LEAST_GROUP}, and is only for weights='int4', but "
+                f"they are {group!r} and {weights!r}"
+            )
+        return _Target("channel" if fp8 is True else fp8 or None, weights, group)
+
+    @property
+    def has_four_bits(self) -> bool:
+        return self.format not in (None, "lossless")
+
+    def applied_to(self, weight: Tensor, peak: float) -> Tensor:
+        if isinstance(weight, QuantizedWeight):
+            return weight
+        if self.fp8:
+            return ScaledWeight.quantize(weight, self.fp8)
+        if self.format is None or weight.numel() == 0 or (self.has_four_bits and weight.shape[-1] % 2):
+            return weight
+        return packed_from(weight, self.format, self.group, peak)
+
+
 @dataclass
 class _Move:
-    """The new layers that hold one weight, with their names in the model."""
+    """The new layers that hold the same weights, with their names in the model."""
 
-    layers: list[tuple[Linear, list[str]]]
+    layers: list[tuple[Layer, list[str]]]
+    fill: Callable[[], None]  # Gives the first layer its weights.
     stays_wide: bool
+    peak: float = 0  # The largest magnitude among this weight and those that an engine may fuse with it.
+
+    def finish(self, target: _Target) -> None:
+        (first, _), *sharers = self.layers
+        self.fill()
+        self.fill = lambda: None  # Nothing refers to the old layers now, so their memory is freed.
+        for name in first.weight_names:
+            if not self.stays_wide:
+                first.hold(name, target.applied_to(getattr(first, name), self.peak))
+            for layer, _ in sharers:
+                layer.hold(name, getattr(first, name))
 
 
 def convert(
-    model: Model, *, fp8: bool | Scheme = False, skip: Iterable[str] = (), quiet: bool = False
+    model: Model,
+    *,
+    fp8: bool | Scheme = False,
+    weights: Format | None = None,
+    group: int | None = None,
+    skip: Iterable[str] = (),
+    quiet: bool = False,
 ) -> Model:
     """Replaces the linear layers of `model` by `matmux.torch.Linear`, and returns it.
 
-    They keep their weights, or with `fp8` have them quantised: per channel, or by the scheme that is named.
-    The output head and routers stay wide. `skip` names modules to leave alone, such as "layers.0.mlp".
-    It prints the share of the weights that it moved, unless `quiet`, and warns of what it had to leave.
-    An error leaves the model as it was.
+    They keep their weights; or with `fp8` have them quantised, per channel or by the scheme that is named; or
+    with `weights` have them packed, INT4 in groups of `group`. The output head and routers are not rounded.
+    `skip` names modules to leave alone, such as "layers.0.mlp". It prints the share of the weights that it
+    moved, unless `quiet`, and warns of what it had to leave. An error leaves the model as it was.
     """
-    if fp8 not in (False, True, *SCHEMES):
-        raise ValueError(
-            f"convert: fp8 must be True, False, 'tensor', 'channel' or 'block', but it is {fp8!r}"
-        )
-    moves, coverage = _plan(model, [skip] if isinstance(skip, str) else list(skip), bool(fp8))
+    target = _Target.of(fp8, weights, group)
+    moves, coverage = _plan(model, [skip] if isinstance(skip, str) else list(skip), target)
     if warning := coverage.warning():
         warnings.warn(warning, stacklevel=2)
 
@@ -57,20 +120,14 @@ def convert(
         for layer, names in move.layers:
             for name in names:
                 result = _install(result, name, layer)
-    # Nothing refers to the old layers now, so each wide weight is freed as soon as it is quantised.
-    for move in moves:
-        (first, _), *sharers = move.layers
-        if fp8 and not move.stays_wide:
-            first.quantize_("channel" if fp8 is True else fp8)
-        for layer, _ in sharers:
-            layer.set_weight(first.weight)
+        move.finish(target)
     sources.drop_idle_decompression(result)
     if not quiet:
         print(coverage.summary(), file=sys.stderr)
     return cast(Model, result)
 
 
-def _plan(model: nn.Module, skip: list[str], will_quantize: bool) -> tuple[list[_Move], Coverage]:
+def _plan(model: nn.Module, skip: list[str], target: _Target) -> tuple[list[_Move], Coverage]:
     """Makes every new layer, and so meets every error, before the model is touched."""
     names_of: dict[nn.Module, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
@@ -94,25 +151,64 @@ def _plan(model: nn.Module, skip: list[str], will_quantize: bool) -> tuple[list[
             holders[_identity_of_weight(module)].append(module)
 
     moved = {module for modules in holders.values() for module in modules}
-    precise = set(_precise_layers(model))
+    precise = set() if target.format == "lossless" else set(_precise_layers(model))
     # Quantising a weight that is tied to an embedding, say, would add a copy of it and cut the tie.
     held_elsewhere = {p for module in names_of.keys() - moved for p in module.parameters(recurse=False)}
     dtype, moves = _wide_type(model), []
+    if target.format == "lossless" and not any(p.dtype == torch.bfloat16 for p in model.parameters()):
+        raise TypeError(f"convert: weights='lossless' is for a model in bfloat16, but this one is in {dtype}")
+    peaks: dict[str, float] = defaultdict(float)
     for modules in holders.values():
-        layers = [
-            (sources.replacement_for(m, names_of[m][0], dtype, will_quantize), names_of[m]) for m in modules
+        made = [
+            sources.replacement_for(m, names_of[m][0], dtype, bool(target.fp8 or target.format))
+            for m in modules
         ]
-        moves.append(_Move(layers, any(m in precise or m.weight in held_elsewhere for m in modules)))
+        is_tied = any(p in held_elsewhere for p in _matrices_of(modules[0]).values())
+        for layer, _ in made:
+            layer.is_tied = is_tied
+        layers: list[tuple[Layer, list[str]]] = [
+            (layer, names_of[m]) for (layer, _), m in zip(made, modules, strict=True)
+        ]
+        moves.append(_Move(layers, made[0][1], is_tied or not precise.isdisjoint(modules)))
+        if target.has_four_bits and not moves[-1].stays_wide:
+            name = names_of[modules[0]][0]
+            peaks[_parent_of(name)] = max(peaks[_parent_of(name)], _peak_of(modules[0], name))
+    for move in moves:
+        move.peak = peaks[_parent_of(move.layers[0][1][0])]
     return moves, Coverage.of(model, moved, reasons)
 
 
-def _install(model: nn.Module, name: str, layer: Linear) -> nn.Module:
+def _parent_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _matrices_of(module: nn.Module) -> dict[str, Tensor]:
+    return {
+        name: p
+        for name, p in module.named_parameters(recurse=False)
+        if name in ("weight", "gate_up_proj", "up_proj", "down_proj")
+    }
+
+
+def _peak_of(module: nn.Module, name: str) -> float:
+    """The largest magnitude in a layer's wide weights. Four bits cannot hold Inf or NaN."""
+    peak = 0.0
+    for part, weight in _matrices_of(module).items():
+        if weight.dtype in WIDE_TYPES and weight.numel() and not isinstance(weight, QuantizedWeight):
+            ends = [abs(end.item()) for end in weight.detach().aminmax()]
+            if not all(map(math.isfinite, ends)):
+                raise ValueError(f"convert: {name}.{part} holds Inf or NaN, which no 4-bit format can")
+            peak = max(peak, *ends)
+    return peak
+
+
+def _install(model: nn.Module, name: str, layer: Layer) -> nn.Module:
     """Returns the model, which is the layer itself if its name is empty."""
     if not name:
         return layer
     model.set_submodule(name, layer)
-    parent = model.get_submodule(name.rpartition(".")[0])
-    if layer.stored_k_by_n and getattr(parent, "base_layer", None) is layer:
+    parent = model.get_submodule(_parent_of(name))
+    if getattr(parent, "base_layer", None) is layer and layer.stored_k_by_n:
         # PEFT noted that the old layer's weight was (K, N), and would add its update transposed.
         for module in parent.modules():
             if vars(module).get("fan_in_fan_out"):

@@ -38,7 +38,10 @@ class Coverage:
         for name, module in sorted(model.named_modules(), key=lambda item: item[1] not in moved):
             if isinstance(module, nn.Embedding):
                 continue
-            matrices = [p for p in module.parameters(recurse=False) if p.dim() > 1 and p not in seen]
+            codes = [buffer for key, buffer in module.named_buffers(recurse=False) if key == "qweight"]
+            matrices = [
+                p for p in (*module.parameters(recurse=False), *codes) if p.dim() > 1 and p not in seen
+            ]
             seen.update(matrices)
             size, pattern = sum(map(_stored_bytes, matrices)), re.sub(r"(?<=\.)\d+(?=\.)", "*", name)
             coverage.all_bytes += size

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -12,30 +12,30 @@ from torch import Tensor, nn
 from matmux import _native
 from matmux.torch import checkpoint
 from matmux.torch.functional import matmul
+from matmux.torch.layer import Layer, frozen, has_aligned_rows, without_padding
 from matmux.torch.ops import runs_directly
+from matmux.torch.packed_weight import LosslessWeight, packed_from
 from matmux.torch.quantized_weight import QuantizedWeight
-from matmux.torch.saving import extend_save_pretrained
+from matmux.torch.recipes import Recipe, recipe_for
 from matmux.torch.scaled_weight import CODE_TYPES, SCHEMES, ScaledWeight, Scheme
 
 if TYPE_CHECKING:
     from matmux._native import Activation
+    from matmux.packing import Format
     from matmux.torch.communicator import Communicator
 
 
-def frozen(tensor: Tensor) -> nn.Parameter:
-    """`tensor` itself if it is a parameter already, so that it stays shared."""
-    return tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, requires_grad=False)
-
-
-class Linear(nn.Linear):
+class Linear(Layer, nn.Linear):
     """`activation(input @ weight.T + bias) + residual` in one kernel. An 8-bit layer quantises its input.
 
     `weight` is always (N, K) and always reads as the real values; see `QuantizedWeight`. `load_state_dict`
-    takes wide weights and 8-bit checkpoints alike. For a fused weight that has one scale for each of its
+    takes wide weights and quantised checkpoints alike. For a fused weight that has one scale for each of its
     pieces, `widths` gives their rows.
     """
 
     communicator: Communicator | None = None  # Only a RowParallelLinear has one.
+    recipe: Recipe | None = None  # How the checkpoints that this layer loads were quantised.
+    _last_form: checkpoint.AnySourceForm | None = None  # Of the packed tensors that were last loaded.
 
     def __init__(
         self,
@@ -54,47 +54,58 @@ class Linear(nn.Linear):
         self.widths = widths
         # These two keep the state_dict of a layer that `convert` has replaced.
         self.stored_k_by_n = False  # GPT-2's checkpoints hold a wide weight transposed.
-        self.source_form: checkpoint.SourceForm | None = None
+        self.source_form: checkpoint.AnySourceForm | None = None
         # Parts of a quantised weight that one shard has brought, and that wait for the rest.
         self._early_parts: dict[str, Tensor] = {}
+        self._awaited = ""  # What must still be loaded before the layer can run.
+        self._lay_out()
 
     @classmethod
     def from_checkpoint(
         cls,
         tensors: Mapping[str, Tensor],
         *names: str,
+        config: Any = None,
         activation: Activation | None = None,
         widths: Sequence[int] | None = None,
         dtype: torch.dtype | None = None,
     ) -> Linear:
         """The layer whose tensors are NAME.weight and so on, or have bare names if there is no NAME.
 
-        Several names are fused, with their outputs side by side. A single one shares the checkpoint's memory.
+        Several names are fused, with their outputs side by side. A single one shares the checkpoint's memory,
+        unless it must be packed. `config` is the checkpoint's `quantization_config`, which GPTQ and AWQ need.
         `dtype` is the type in which a quantised weight shows its values: by default the bias's, or PyTorch's.
         """
         prefixes = [f"{name.rstrip('.')}." if name else "" for name in names] or [""]
-        if absent := [f"{prefix}weight" for prefix in prefixes if f"{prefix}weight" not in tensors]:
-            raise ValueError(f"the checkpoint has no {absent[0]}; its first names are {list(tensors)[:5]}")
-        biases = [tensors.get(f"{prefix}bias") for prefix in prefixes]
+        pieces = [checkpoint.tensors_under(tensors, prefix) for prefix in prefixes]
+        for prefix, piece in zip(prefixes, pieces, strict=True):
+            if not checkpoint.has_codes(piece):
+                raise ValueError(
+                    f"the checkpoint has no {prefix}weight; its first names are {list(tensors)[:5]}"
+                )
+        recipes = [recipe_for(config, prefix.rstrip(".")) for prefix in prefixes]
+        biases = [piece.get("bias") for piece in pieces]
         some_bias = next((bias for bias in biases if bias is not None), None)
         dtype = dtype or (torch.get_default_dtype() if some_bias is None else some_bias.dtype)
         weights = [
-            checkpoint.read_weight(checkpoint.tensors_under(tensors, prefix), prefix, dtype, widths)
-            for prefix in prefixes
+            checkpoint.read_weight(piece, prefix, dtype, widths, recipe)
+            for piece, prefix, recipe in zip(pieces, prefixes, recipes, strict=True)
         ]
-        stored = [tensors[f"{prefix}weight"] for prefix in prefixes]
-        if len({(weight.dtype, weight.shape[1]) for weight in stored}) > 1:
-            found = [(weight.dtype, tuple(weight.shape)) for weight in stored]
-            raise ValueError(
-                f"the weights of {names} must share a type and K to be fused, but they are {found}"
-            )
+        whole = checkpoint.fused(weights)
+        if len(whole.shape) != 2:
+            raise ValueError(f"{prefixes[0]}weight must be a matrix, but it is {tuple(whole.shape)}")
 
-        rows = sum(map(len, weights))
-        layer = cls(weights[0].shape[1], rows, False, "meta", activation=activation, widths=widths)
-        layer.set_weight(_fused(weights))
+        layer = cls(whole.shape[1], whole.shape[0], False, "meta", activation=activation, widths=widths)
+        layer.recipe = recipes[0]
+        if len(pieces) == 1 and checkpoint.is_packed(pieces[0], recipes[0]):
+            layer.source_form = checkpoint.source_form_of(pieces[0], whole, recipes[0])
+        layer.set_weight(checkpoint.as_weight(whole, dtype))
         if some_bias is not None:
             pairs = zip(weights, biases, strict=True)
-            layer.bias = frozen(_fused([some_bias.new_zeros(len(w)) if b is None else b for w, b in pairs]))
+            filled = [
+                some_bias.new_zeros(weight.shape[0]) if bias is None else bias for weight, bias in pairs
+            ]
+            layer.bias = frozen(cast(Tensor, checkpoint.fused(filled)))
         return layer
 
     @property
@@ -107,13 +118,7 @@ class Linear(nn.Linear):
 
     def set_weight(self, weight: Tensor) -> None:
         """Makes `weight` the layer's own, without a copy. A quantised one also freezes the bias."""
-        self.weight = frozen(weight)
-        if isinstance(weight, QuantizedWeight):
-            # Otherwise transformers would take the weight for one that has yet to be initialised.
-            vars(self.weight)["_is_hf_initialized"] = True
-            if self.bias is not None and self.bias.requires_grad:
-                self.bias = frozen(self.bias.detach())
-            extend_save_pretrained()
+        self.hold("weight", weight)
 
     def quantize_(self, scheme: Scheme = "channel") -> Linear:
         """Replaces a wide weight by FP8, with a scale for the tensor, each channel or each 128x128 block."""
@@ -123,21 +128,31 @@ class Linear(nn.Linear):
             self.set_weight(ScaledWeight.quantize(self.weight, scheme))
         return self
 
+    def pack_(self, format: Format, group: int | None = None) -> Linear:
+        """Replaces a wide weight by INT4, MXFP4 or NVFP4; or by lossless BF16, if that makes it smaller."""
+        if not isinstance(self.weight, QuantizedWeight):
+            self.set_weight(packed_from(self.weight, format, group))
+        return self
+
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         # Going through Module.__getattr__ would take as long as a kernel launch.
         weight: Any = self._parameters["weight"]
         bias = self._parameters["bias"]
-        if "weight" in self._early_parts:
-            raise RuntimeError("Linear: a quantised weight has been loaded, but its weight_scale has not")
+        if self._awaited:
+            raise RuntimeError(
+                f"Linear: part of a quantised weight has been loaded, but its {self._awaited} has not"
+            )
         autocasts = torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(input.device.type)
         if autocasts and input.dtype in checkpoint.WIDE_TYPES:
             input = input.to(torch.get_autocast_dtype(input.device.type))
 
         if isinstance(weight, QuantizedWeight):
             # Called through the class, since torch.compile does not trace into a tensor's own methods.
-            return type(weight).linear(weight, input, bias, residual, self.activation, self.communicator)
-
-        if autocasts:
+            format = type(weight)
+            if format.takes(weight, input.dtype):
+                return format.linear(weight, self, input, bias, residual)
+            weight = weight.clone().to(input.dtype)
+        elif autocasts:
             weight = weight.to(input.dtype)
         # No constant_b: the previous kernel may be writing the weight, and we could not tell.
         multiply = _native.matmul if runs_directly(input) else matmul
@@ -154,37 +169,18 @@ class Linear(nn.Linear):
         stored = self.weight.describe() if isinstance(self.weight, QuantizedWeight) else None
         return ", ".join(filter(None, [super().extra_repr(), stored, self.activation, "by matmux"]))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if isinstance(self.weight, QuantizedWeight):
-            extend_save_pretrained()
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Linear:
-        """`.to()`, `.half()` and the like move a quantised weight, and cast only its logical type."""
-        weight: Tensor = self.weight
-        if not isinstance(weight, QuantizedWeight):
-            return cast(Linear, super()._apply(fn, recurse))  # type: ignore[no-untyped-call]
-        converted = _applied(fn, weight)
-        self._parameters["weight"] = None
-        try:
-            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        finally:
-            self._parameters["weight"] = cast(nn.Parameter, weight)
-        if converted.is_meta == weight.is_meta:
-            weight.data = converted  # Layers that share the weight keep sharing it.
-        else:
-            self.set_weight(converted)
-        return self
-
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if isinstance(self.weight, QuantizedWeight):
-            tensors = (self.source_form and self.source_form.write(self.weight)) or self.weight.checkpoint()
+            form = self.source_form
+            tensors = (form and form.write(self.weight.stored())) or self.weight.checkpoint()
             if "weight" not in tensors:
                 del destination[prefix + "weight"]
             destination.update({prefix + name: tensor for name, tensor in tensors.items()})
-        elif self.stored_k_by_n:
-            destination[prefix + "weight"] = destination[prefix + "weight"].t()
+            if not isinstance(self.weight, LosslessWeight):
+                return
+        weight = self._n_by_k(destination[prefix + "weight"])
+        destination[prefix + "weight"] = weight if keep_vars else without_padding(weight)
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
@@ -200,8 +196,9 @@ class Linear(nn.Linear):
         if not (isinstance(self.weight, QuantizedWeight) or checkpoint.is_quantized(parts)):
             if "weight" in parts:
                 state[prefix + "weight"] = self._own_part(self._n_by_k(parts["weight"]))
-                self._early_parts = {}
-            return super()._load_from_state_dict(state, prefix, metadata, strict, missing, *rest)
+                self._early_parts, self._awaited = {}, ""
+            super()._load_from_state_dict(state, prefix, metadata, strict, missing, *rest)
+            return self._lay_out()
 
         lacking = self._load_parts(parts, prefix, is_whole=_is_strict(strict))
         absent: list[str] = []
@@ -214,39 +211,58 @@ class Linear(nn.Linear):
         """Loads a weight that is or becomes quantised, and returns the names that are still missing."""
         own: Tensor = self.weight
         parts = given if is_whole else self._early_parts | given
-        checkpoint.roles_of(parts, prefix)
-        if "weight" not in parts or (checkpoint.lacks_scale(parts) and not is_whole):
+        lacking = checkpoint.lacking(parts, prefix, self.recipe)
+        if lacking and not (is_whole and checkpoint.has_codes(parts)):
             if given and not is_whole:
-                if "weight" not in parts and isinstance(own, QuantizedWeight):
-                    self._replace_weight(checkpoint.with_scales(own, given, prefix))
+                if checkpoint.has_codes(parts):
+                    self._awaited = ", ".join(lacking)
+                elif isinstance(own, QuantizedWeight):
+                    self._load_scales(own, given, prefix)
                 self._early_parts |= {name: tensor.detach().clone() for name, tensor in given.items()}
-            return ["weight", "weight_scale"] if "weight" in parts else ["weight"]
+            return list(dict.fromkeys(["weight", *lacking]))
 
-        if self.source_form is not None and isinstance(own, QuantizedWeight):
+        if self.source_form is not None and self.source_form.unsaved_roles and isinstance(own, ScaledWeight):
             unsaved = self.source_form.unsaved_roles
             parts = {role: tensor for role, tensor in own.checkpoint().items() if role in unsaved} | parts
-        weight = parts["weight"]
-        if weight.dtype not in CODE_TYPES:
-            weight = self._n_by_k(checkpoint.read_weight(parts, prefix, own.dtype))
-        elif weight.shape[:1] == own.shape[:1]:  # Otherwise its scales would be blamed for its shape.
-            weight = checkpoint.read_weight(parts, prefix, own.dtype, self.widths)
-        weight = self._own_part(weight)
+        self._load_whole(parts, prefix)
+        self._early_parts, self._awaited = {}, ""
+        return []
+
+    def _load_scales(self, own: QuantizedWeight, given: dict[str, Tensor], prefix: str) -> None:
+        """Applies tensors that have come without codes, if they fit the codes that the layer has."""
+        if isinstance(own, ScaledWeight) and not checkpoint.is_packed(given):
+            return self._reload("weight", checkpoint.with_scales(own, given, prefix))
+        form = self._last_form or self.source_form
+        try:
+            self._load_whole(((form and form.write(own.stored())) or own.checkpoint()) | given, prefix)
+        except (ValueError, TypeError):  # They wait for codes of their own, and any fault is reported then.
+            self._awaited = "weight"
+
+    def _load_whole(self, parts: dict[str, Tensor], prefix: str) -> None:
+        own: Tensor = self.weight
+        is_packed = checkpoint.is_packed(parts, self.recipe)
+        stored: checkpoint.Stored
+        if not is_packed and parts["weight"].dtype not in CODE_TYPES:
+            stored = self._n_by_k(cast(Tensor, checkpoint.read_weight(parts, prefix, own.dtype)))
+        elif is_packed or parts["weight"].shape[:1] == own.shape[:1]:
+            stored = checkpoint.read_weight(parts, prefix, own.dtype, self.widths, self.recipe)
+        else:  # Its scales would be blamed for its shape.
+            stored = parts["weight"]
+        weight = self._own_part(checkpoint.as_weight(stored, own.dtype))
         if weight.shape != own.shape:
             raise ValueError(
                 f"{prefix}weight must have (N, K) = {tuple(own.shape)}, but it has {tuple(weight.shape)}"
             )
         if not isinstance(weight, QuantizedWeight):
             weight = cast(QuantizedWeight, own).requantize(weight if own.is_meta else weight.to(own.device))
-        self._replace_weight(weight)
-        self._early_parts = {}
-        return []
+        self._reload("weight", weight)
+        self._last_form = checkpoint.source_form_of(parts, stored, self.recipe) if is_packed else None
 
-    def _replace_weight(self, new: QuantizedWeight) -> None:
-        own: Tensor = self.weight
-        if not own.is_meta:
-            new = new.on_device(own.device)
-        if not (isinstance(own, QuantizedWeight) and own.overwrite(new)):
-            self.set_weight(new)
+    def _lay_out(self) -> None:
+        weight = self._parameters.get("weight")
+        # The kernels also read a weight that is stored (K, N) where it lies.
+        if weight is not None and (isinstance(weight, QuantizedWeight) or not has_aligned_rows(weight.t())):
+            super()._lay_out()
 
     def _n_by_k(self, stored: Tensor) -> Tensor:
         return stored.t() if self.stored_k_by_n else stored
@@ -254,26 +270,6 @@ class Linear(nn.Linear):
     def _own_part(self, weight: Tensor) -> Tensor:
         """The part of a checkpoint's weight that this layer holds."""
         return weight
-
-
-def _fused(pieces: Sequence[Tensor]) -> Tensor:
-    if isinstance(pieces[0], ScaledWeight):
-        return ScaledWeight.join(cast(Sequence[ScaledWeight], pieces))
-    return pieces[0] if len(pieces) == 1 else torch.cat([piece.detach() for piece in pieces])
-
-
-def _applied(fn: Callable[[Tensor], Tensor], weight: QuantizedWeight) -> QuantizedWeight:
-    """`Module._apply` gives only a function, so what it does is found by trying it on an empty tensor."""
-    target = fn(torch.empty(0, dtype=weight.dtype, device=weight.device))
-    if target.dtype not in (*checkpoint.WIDE_TYPES, torch.float64):
-        raise TypeError(f"a quantised weight shows its values in a wide type, not in {target.dtype}")
-    if target.device != weight.device and not weight.is_meta:
-        return weight.on_device(target.device).map_tensors(lambda tensor: tensor, target.dtype)
-
-    def unless_it_casts(tensor: Tensor) -> Tensor:  # `to_empty` and `share_memory` do not.
-        return fn(tensor) if fn(tensor.new_empty(0)).dtype == tensor.dtype else tensor
-
-    return weight.map_tensors(unless_it_casts, target.dtype)
 
 
 def _is_strict(default: bool) -> bool:

@@ -132,6 +132,18 @@ register(
 )
 
 
+def _unpack(memory: Tensor, form: str, dtype: torch.dtype) -> Tensor:
+    values: Tensor = _native.unpack(PackedWeight(memory, form), dtype)
+    return values
+
+
+def _fake_unpack(memory: Tensor, form: str, dtype: torch.dtype) -> Tensor:
+    return memory.new_empty(PackedWeight(memory, form).shape, dtype=dtype)
+
+
+register("unpack(Tensor memory, str form, ScalarType dtype) -> Tensor", _unpack, _fake_unpack)
+
+
 def _quantize(
     x: Tensor,
     granularity: Granularity,

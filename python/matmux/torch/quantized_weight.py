@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 if TYPE_CHECKING:
-    from matmux._native import Activation
-    from matmux.torch.communicator import Communicator
+    from matmux.torch.linear import Linear
 
 Weight = TypeVar("Weight", bound="QuantizedWeight")
 
@@ -48,15 +47,8 @@ class QuantizedWeight(Tensor):
         """Other values, in this weight's format."""
         raise NotImplementedError
 
-    def linear(
-        self,
-        input: Tensor,
-        bias: Tensor | None,
-        residual: Tensor | None,
-        activation: Activation | None,
-        communicator: Communicator | None,
-    ) -> Tensor:
-        """The forward pass of a layer. It must be traceable by torch.compile."""
+    def linear(self, layer: Linear, input: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+        """The forward pass of `layer`. It must be traceable by torch.compile."""
         raise NotImplementedError
 
     def checkpoint(self) -> dict[str, Tensor]:
@@ -75,9 +67,30 @@ class QuantizedWeight(Tensor):
         """The scheme and the tensors of a compressed-tensors checkpoint, if it has a form for this weight."""
         return None
 
+    def stored(self) -> Any:
+        """What `checkpoint.read_weight` gives for this weight."""
+        return self
+
+    def takes(self, dtype: torch.dtype) -> bool:
+        """Whether the kernels multiply this format by an input of that type."""
+        return True
+
+    def real_values(self) -> Tensor:
+        """In the weight's logical type."""
+        return self.dequantize().to(self.dtype)
+
+    def as_type(self, dtype: torch.dtype) -> Tensor:
+        """The same numbers, shown in another type."""
+        return self.map_tensors(lambda tensor: tensor, dtype)
+
+    def finish_writing(self) -> None:
+        """Called whenever the stored tensors have been written."""
+
     def on_device(self: Weight, device: torch.device) -> Weight:
         """A copy on `device`. A format whose layout depends on the device overrides this to pack anew."""
-        return self.map_tensors(lambda tensor: tensor.to(device, copy=True))
+        copied = self.map_tensors(lambda tensor: tensor.to(device, copy=True))
+        copied.finish_writing()
+        return copied
 
     # What all formats share.
 
@@ -120,6 +133,7 @@ class QuantizedWeight(Tensor):
         for name, tensor in self.tensors.items():
             with torch.inference_mode(tensor.is_inference()), torch.no_grad():
                 tensor.copy_(getattr(other, name))
+        self.finish_writing()
         return True
 
     # How PyTorch and the libraries around it see the weight.
@@ -157,7 +171,7 @@ class QuantizedWeight(Tensor):
                 return first.on_device(device)
             return func(first.dequantize(), **kwargs | {"dtype": dtype})
 
-        args, kwargs = tree_map_only(QuantizedWeight, lambda w: w.dequantize().to(w.dtype), (args, kwargs))
+        args, kwargs = tree_map_only(QuantizedWeight, lambda w: w.real_values(), (args, kwargs))
         result = func(*args, **kwargs)
         if not func.is_view:
             return result
@@ -188,7 +202,7 @@ class QuantizedWeight(Tensor):
         vars(self).update({name: getattr(other, name) for name in (*self.tensor_names, *self.setting_names)})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        copied = self.map_tensors(Tensor.clone)
+        copied = self.on_device(self.device)
         vars(copied).update({name: value for name, value in vars(self).items() if name not in vars(copied)})
         return copied
 

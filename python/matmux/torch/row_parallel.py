@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from matmux.torch.linear import Linear, frozen
+from matmux.torch.layer import frozen
+from matmux.torch.linear import Linear
 from matmux.torch.quantized_weight import QuantizedWeight
 
 if TYPE_CHECKING:
@@ -59,6 +60,7 @@ class RowParallelLinear(Linear):
             communicator=communicator,
             activation=whole.activation if isinstance(whole, Linear) else None,
         )
+        layer.recipe = getattr(whole, "recipe", None)
         layer.set_weight(layer._own_part(whole.weight.detach()).to(communicator.device, copy=True))
         if whole.bias is not None:
             layer.bias = frozen(whole.bias.detach().to(communicator.device, copy=True))

@@ -49,18 +49,22 @@ def _described(model: Any) -> Iterator[None]:
     layers = {name: layer for name, layer in layers.items() if name not in as_loaded}
     forms = {} if has_config or not layers else _standard_forms(model, layers)
 
-    def rewrite(_model: nn.Module, state: dict[str, Tensor], prefix: str, _metadata: object) -> None:
-        for name, layer in layers.items():
-            for key in layer.state_dict().keys() - {"bias"}:
-                del state[f"{prefix}{name}.{key}"]
+    def rewrite(name: str, layer: Any, state: dict[str, Tensor], prefix: str, _metadata: object) -> None:
+        """It follows each layer's own `state_dict`, so that a GPU holds only one layer's copies at a time."""
+        own = {
+            key: state.pop(key) for key in list(state) if key.startswith(prefix) and key != f"{prefix}bias"
+        }
+        if name in as_loaded:
+            state.update({key: tensor.cpu() for key, tensor in own.items()})
+        else:
             tensors = forms[name][1] if name in forms else {"weight": _real_values(layer)}
-            state.update({f"{prefix}{name}.{key}": tensor for key, tensor in tensors.items()})
+            state.update({prefix + key: tensor for key, tensor in tensors.items()})
 
     with ExitStack() as stack:
         if as_loaded:
             stack.enter_context(_marked_compressed(model))
-        if layers:
-            stack.enter_context(model.register_state_dict_post_hook(rewrite))
+        for layer, name in {model.get_submodule(name): name for name in (*layers, *as_loaded)}.items():
+            stack.enter_context(layer.register_state_dict_post_hook(functools.partial(rewrite, name)))
         if forms:
             schemes = {name: scheme for name, (scheme, _) in forms.items()}
             model.config.quantization_config = _compressed_tensors_config(model, schemes)
@@ -92,7 +96,7 @@ def _marked_compressed(model: Any) -> Iterator[None]:
 
 def _keeps_source_form(name: str, layer: Any) -> bool:
     form = getattr(layer, "source_form", None)
-    if form is not None and form.write(layer.weight) is None:
+    if form is not None and form.write(layer.weight.stored()) is None:
         raise ValueError(
             f"save_pretrained: {name} now holds {layer.weight.describe()}, which the model's "
             "quantization_config does not describe; delete model.config.quantization_config to have a new "
@@ -103,7 +107,7 @@ def _keeps_source_form(name: str, layer: Any) -> bool:
 
 def _real_values(layer: Any) -> Tensor:
     """How a layer is saved if no config can describe it. All are held at once, so they go to the CPU."""
-    values: Tensor = layer.weight.cpu().clone()
+    values: Tensor = layer.weight.clone().cpu()
     return values.t().contiguous() if getattr(layer, "stored_k_by_n", False) else values
 
 
@@ -118,7 +122,7 @@ def _standard_forms(
         return {}
     holders = Counter(layer.weight for layer in layers.values())
     return {
-        name: form
+        name: (form[0], {key: tensor.cpu() for key, tensor in form[1].items()})
         for name, layer in layers.items()
         if not getattr(layer, "stored_k_by_n", False)
         and holders[layer.weight] == 1

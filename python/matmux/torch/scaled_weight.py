@@ -13,8 +13,8 @@ from matmux.torch.ops import SCALE_BLOCK, block_count
 from matmux.torch.quantized_weight import QuantizedWeight
 
 if TYPE_CHECKING:
-    from matmux._native import Activation, Granularity
-    from matmux.torch.communicator import Communicator
+    from matmux._native import Granularity
+    from matmux.torch.linear import Linear
 
 Scheme = Literal["tensor", "channel", "block"]
 SCHEMES = ("tensor", "channel", "block")
@@ -24,7 +24,7 @@ CODE_TYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, *_E5M2_TYPES, torch.in
 
 
 class ScaledWeight(QuantizedWeight):
-    """A real value is `codes * weight_scale`. A layer with such a weight also quantises its input (W8A8)."""
+    """A real value is `codes * weight_scale`. Unless it is weight-only, a layer also quantises its input."""
 
     tensor_names = ("codes", "weight_scale", "input_scale", "input_scale_ub")
     setting_names = ("scheme", "input_granularity")
@@ -34,7 +34,7 @@ class ScaledWeight(QuantizedWeight):
     input_scale: Tensor | None  # A static scale. Without one, each call finds its own.
     input_scale_ub: Tensor | None  # The magnitude at which inputs saturate.
     scheme: Scheme
-    input_granularity: Granularity
+    input_granularity: Granularity | None  # None leaves the input in 16 bits.
 
     @classmethod
     def of(
@@ -44,6 +44,7 @@ class ScaledWeight(QuantizedWeight):
         dtype: torch.dtype,
         input_scale: Tensor | None = None,
         input_scale_ub: Tensor | None = None,
+        quantizes_input: bool = True,
     ) -> ScaledWeight:
         if codes.dim() == 2 and weight_scale.numel() == 1:  # A single block or channel is the whole tensor.
             weight_scale = weight_scale.reshape(())
@@ -51,6 +52,7 @@ class ScaledWeight(QuantizedWeight):
         # Beside an E5M2 weight, a static scale may have been calibrated for E5M2 inputs or for E4M3 ones,
         # whose range is 128 times smaller. The tensors do not say which, and a dynamic scale suits both.
         is_static = input_scale is not None and codes.dtype not in _E5M2_TYPES
+        granularity = "tensor" if is_static else "group" if scheme == "block" else "token"
         return cls.wrap(
             torch.empty(codes.shape, dtype=dtype, device="meta"),
             codes=codes,
@@ -58,7 +60,7 @@ class ScaledWeight(QuantizedWeight):
             input_scale=input_scale,
             input_scale_ub=input_scale_ub,
             scheme=scheme,
-            input_granularity="tensor" if is_static else "group" if scheme == "block" else "token",
+            input_granularity=granularity if quantizes_input else None,
         )
 
     @classmethod
@@ -101,6 +103,7 @@ class ScaledWeight(QuantizedWeight):
             pieces[0].dtype,
             _largest_of([piece.input_scale for piece in pieces]),
             _largest_of([piece.input_scale_ub for piece in pieces]),
+            all(piece.input_granularity for piece in pieces),
         )
 
     def dequantize(self) -> Tensor:
@@ -110,14 +113,10 @@ class ScaledWeight(QuantizedWeight):
         fresh = self.quantize(values.to(self.dtype), self.scheme, self.codes.dtype)
         return self._with(fresh.codes, fresh.weight_scale)
 
-    def linear(
-        self,
-        input: Tensor,
-        bias: Tensor | None,
-        residual: Tensor | None,
-        activation: Activation | None,
-        communicator: Communicator | None,
-    ) -> Tensor:
+    def takes(self, dtype: torch.dtype) -> bool:
+        return self.input_granularity is not None or dtype != torch.float32
+
+    def linear(self, layer: Linear, input: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
         if (bound := self.input_scale_ub) is not None:
             input = input.clamp(-bound, bound)
         granularity = self.input_granularity
@@ -128,16 +127,17 @@ class ScaledWeight(QuantizedWeight):
             bias,
             weight_scale=self.weight_scale,
             input_scale=static_scale,
+            quantize_input=granularity is not None,
             granularity=granularity,
             residual=residual,
-            activation=activation,
-            communicator=communicator,
+            activation=layer.activation,
+            communicator=layer.communicator,
         )
 
     def checkpoint(self) -> dict[str, Tensor]:
-        return {
-            "weight" if name == "codes" else name: tensor.detach() for name, tensor in self.tensors.items()
-        }
+        stored = {name: tensor.detach() for name, tensor in self.tensors.items()}
+        tensors = {"weight": stored.pop("codes").contiguous()} | stored
+        return tensors if self.input_granularity else tensors | {"quantizes_input": torch.tensor(False)}
 
     def columns(self, part: slice) -> ScaledWeight:
         scale = self.weight_scale
@@ -151,7 +151,8 @@ class ScaledWeight(QuantizedWeight):
         return self._with(self.codes[..., part].contiguous(), scale)
 
     def describe(self) -> str:
-        return f"{str(self.codes.dtype).removeprefix('torch.')} per {self.scheme}"
+        only = "" if self.input_granularity else ", weight-only"
+        return f"{str(self.codes.dtype).removeprefix('torch.')} per {self.scheme}{only}"
 
     def as_compressed_tensors(self) -> tuple[dict[str, Any], dict[str, Tensor]] | None:
         is_int8 = self.codes.dtype == torch.int8
@@ -168,10 +169,15 @@ class ScaledWeight(QuantizedWeight):
             inputs |= {"group_size": SCALE_BLOCK} if has_whole_groups else {"strategy": "token"}
         form = "int-quantized" if is_int8 else "float-quantized"
         tensors = {name: torch.atleast_1d(tensor) for name, tensor in self.checkpoint().items()}
+        if tensors.pop("quantizes_input", None) is not None:
+            return {"format": "naive-quantized", "weights": weights}, tensors
         return {"format": form, "weights": weights, "input_activations": inputs}, tensors
 
     def _with(self, codes: Tensor, weight_scale: Tensor) -> ScaledWeight:
-        return self.of(codes, weight_scale, self.dtype, self.input_scale, self.input_scale_ub)
+        quantizes_input = self.input_granularity is not None
+        return self.of(
+            codes, weight_scale, self.dtype, self.input_scale, self.input_scale_ub, quantizes_input
+        )
 
 
 def spread(scale: Tensor, shape: torch.Size) -> Tensor:

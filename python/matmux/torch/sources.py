@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from matmux.torch import checkpoint
-from matmux.torch.linear import Linear, frozen
+from matmux.torch.layer import frozen
+from matmux.torch.linear import Linear
 from matmux.torch.ops import SCALE_BLOCK, block_count
+from matmux.torch.recipes import Recipe, UnsupportedError, compressed_recipe, integer_recipe
 from matmux.torch.scaled_weight import CODE_TYPES, encode
 
 # Only known classes count, since another subclass of nn.Linear may compute something else.
@@ -20,6 +24,14 @@ _TRANSFORMERS_LAYERS = (
     "FbgemmFp8Linear",
     "CompressedTensorsFP8Linear",
 )
+
+# The classes that keep a checkpoint's tensors as they are. Others repack them for their kernels.
+_GPTQ_AND_AWQ = {
+    r"auto_gptq\..*\.qlinear_(cuda|cuda_old|triton|tritonv2)\.QuantLinear": "gptq",
+    r"gptqmodel\..*\.(Torch|TritonV2)(Quant)?Linear": "gptq",
+    r"gptqmodel\..*\.AwqTorch(Quant)?Linear": "awq",
+    r"awq\..*\.WQLinear_GEMM": "awq",
+}
 
 # Attributes with which accelerate and compressed-tensors take over a layer's forward pass.
 _TAKEN_OVER = (
@@ -39,23 +51,38 @@ def is_conv1d(module: nn.Module) -> bool:
 
 
 def is_known_layer(module: nn.Module) -> bool:
-    return type(module) in (nn.Linear, Linear) or _transformers_class(module) in _TRANSFORMERS_LAYERS
+    is_linear = type(module) in (nn.Linear, Linear) or _transformers_class(module) in _TRANSFORMERS_LAYERS
+    return is_linear or "qweight" in tensors_of(module)
 
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:
     return dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
 
 
-def reason_to_leave(module: nn.Module, has_device_map: bool) -> str | None:
-    """Why a known layer cannot be replaced, in words that follow "these layers"."""
+def reason_to_leave_any(module: nn.Module, has_device_map: bool) -> str | None:
+    """Why no kind of layer could take this one's place, in words that follow "these layers"."""
     if _is_offloaded(module, has_device_map):
         return "are offloaded"
     if module._forward_hooks or module._forward_pre_hooks or _has_own_forward(module):
         return "have hooks"
+    return None
+
+
+def reason_to_leave(module: nn.Module, has_device_map: bool) -> str | None:
+    """Why a known linear layer cannot be replaced."""
+    if reason := reason_to_leave_any(module, has_device_map):
+        return reason
     if isinstance(module, Linear):
         return None
-    if (scheme := getattr(module, "quantization_scheme", None)) is not None:
-        return _unsupported_part(scheme, _status_of(module))
+    try:
+        if _recipe_of(module) is not None:
+            return (
+                "have an adapter or a transform"
+                if module._modules or getattr(module, "adapter", None)
+                else None
+            )
+    except UnsupportedError as unsupported:
+        return str(unsupported)
     tensors = tensors_of(module)
     if "weight" not in tensors or type(tensors["weight"]) not in (Tensor, nn.Parameter):
         return "hold a weight that is no plain tensor"
@@ -66,46 +93,64 @@ def reason_to_leave(module: nn.Module, has_device_map: bool) -> str | None:
     return None
 
 
-def replacement_for(old: nn.Module, name: str, dtype: torch.dtype, will_quantize: bool) -> Linear:
-    """A layer that shares the memory of `old`, which is not changed. `dtype` is the model's wide type."""
-    tensors, prefix = tensors_of(old), f"{name}." if name else ""
-    weight = tensors["weight"]
+def replacement_for(
+    old: nn.Module, name: str, dtype: torch.dtype, will_quantize: bool
+) -> tuple[Linear, Callable[[], None]]:
+    """A layer, and the function that gives it its weight. That cannot fail, and only it needs new memory.
+
+    The layer shares what it can of `old`, which is not changed. `dtype` is the model's wide type.
+    """
+    tensors, prefix, recipe = tensors_of(old), f"{name}." if name else "", _recipe_of(old)
+    if not checkpoint.is_packed(tensors, recipe):
+        require_usable(tensors["weight"], f"{prefix}weight", will_quantize)
+    if isinstance(old, Linear):
+        return old, lambda: None
+
+    def read() -> tuple[dict[str, Tensor], checkpoint.Stored]:
+        parts = tensors_of(old)
+        _normalize(old, parts, prefix)
+        return parts, checkpoint.read_weight(parts, prefix, dtype, recipe=recipe)
+
+    def fill() -> None:
+        weight = checkpoint.as_weight(read()[1], dtype)
+        layer.set_weight(
+            nn.Parameter(weight.detach().t(), weight.requires_grad) if is_conv1d(old) else weight
+        )
+
+    tensors, stored = read()
+    n, k = reversed(stored.shape) if is_conv1d(old) else stored.shape
+    layer = Linear(k, n, False, "meta")
+    layer.stored_k_by_n, layer.recipe = is_conv1d(old), recipe
+    if checkpoint.is_quantized(tensors):
+        layer.source_form = checkpoint.source_form_of(
+            tensors, stored, recipe, old._non_persistent_buffers_set
+        )
+    take_over(layer, old, keeps_marks="qweight" not in tensors)
+    if "bias" in tensors:
+        layer.bias = frozen(tensors["bias"])
+    return layer, fill
+
+
+def require_usable(weight: Tensor, name: str, will_quantize: bool) -> None:
     if weight.dtype not in (*checkpoint.WIDE_TYPES, *CODE_TYPES):
         raise TypeError(
-            f"convert: {prefix}weight must be FP8, int8, bfloat16, float16 or float32, but it is "
-            f"{weight.dtype}"
+            f"convert: {name} must be FP8, int8, bfloat16, float16 or float32, but it is {weight.dtype}"
         )
     if weight.device.type not in (("cpu", "cuda") if will_quantize else ("cpu", "cuda", "meta")):
-        raise ValueError(
-            f"convert: {prefix}weight must be in a CPU's or GPU's memory, but it is on {weight.device}"
-        )
-    if isinstance(old, Linear):
-        return old
+        raise ValueError(f"convert: {name} must be in a CPU's or GPU's memory, but it is on {weight.device}")
 
-    _normalize(old, tensors, prefix)
-    weight = checkpoint.read_weight(tensors, prefix, dtype)
-    if is_conv1d(old):
-        weight = nn.Parameter(weight.detach().t(), weight.requires_grad)
-    layer = Linear(weight.shape[1], weight.shape[0], False, "meta")
+
+def take_over(layer: nn.Module, old: nn.Module, keeps_marks: bool = True) -> None:
+    """Gives a layer that has no weights yet the mode, the attributes and the placement hook of `old`."""
     layer.train(old.training)
-    layer.stored_k_by_n = is_conv1d(old)
-    if checkpoint.is_quantized(tensors):
-        layer.source_form = checkpoint.SourceForm.of(tensors, old._non_persistent_buffers_set)
-    # Models and libraries mark layers with attributes of their own.
-    taken = {*vars(layer), *_TAKEN_OVER}
-    vars(layer).update({key: value for key, value in vars(old).items() if key not in taken})
-
+    if keeps_marks:  # Models and libraries mark layers with attributes of their own.
+        taken = {*dir(layer), *_TAKEN_OVER}
+        vars(layer).update({key: value for key, value in vars(old).items() if key not in taken})
     if (hook := getattr(old, "_hf_hook", None)) is not None:
         from accelerate.hooks import add_hook_to_module
 
-        layer.register_parameter(
-            "weight", None
-        )  # The hook would try to place it, and it is in place already.
+        layer._parameters.update(dict.fromkeys(layer._parameters))  # The hook would try to place them.
         add_hook_to_module(layer, hook)
-    if "bias" in tensors:
-        layer.bias = frozen(tensors["bias"])
-    layer.set_weight(weight)
-    return layer
 
 
 def drop_idle_decompression(model: nn.Module) -> None:
@@ -145,24 +190,41 @@ def _status_of(module: nn.Module) -> str | None:
     return getattr(getattr(module, "quantization_status", None), "value", None)
 
 
-def _unsupported_part(scheme: Any, status: str | None) -> str | None:
-    """What matmux cannot run of a compressed-tensors scheme."""
-    weights, inputs = scheme.weights, scheme.input_activations
-    if status not in ("compressed", "decompressed"):
-        return "only simulate their quantisation"
-    if weights is None or scheme.output_activations is not None:
-        return "quantise their outputs or only their inputs"
-    if weights.num_bits != 8 or weights.strategy not in ("tensor", "channel", "block"):
-        return f"hold {weights.num_bits}-bit weights with a scale per {weights.strategy}"
-    if weights.strategy == "block" and list(weights.block_structure) != [SCALE_BLOCK, SCALE_BLOCK]:
-        return f"have a block_structure of {weights.block_structure}"
-    if inputs is None or (inputs.num_bits, inputs.type) != (8, weights.type):
-        return "do not quantise their inputs to the type of their weights"
-    return None if weights.symmetric and inputs.symmetric else "have zero points"
+def _recipe_of(module: Any) -> Recipe | None:
+    """Raises UnsupportedError."""
+    if (scheme := getattr(module, "quantization_scheme", None)) is not None:
+        if _status_of(module) not in ("compressed", "decompressed"):
+            raise UnsupportedError("only simulate their quantisation")
+        return compressed_recipe(scheme.model_dump())
+    if "qweight" not in tensors_of(module):
+        return None
+    package = type(module).__module__.partition(".")[0]
+    path = f"{type(module).__module__}.{type(module).__name__}"
+    if not (
+        method := next((_GPTQ_AND_AWQ[kind] for kind in _GPTQ_AND_AWQ if re.fullmatch(kind, path)), None)
+    ):
+        raise UnsupportedError(
+            f"are laid out for {package}'s own kernels (matmux.torch.from_pretrained reads the files)"
+        )
+    if method == "gptq" and package == "gptqmodel" and module.qzero_format() == 2:
+        method = "gptq_v2"
+    has_one_group = len(module.scales) == 1
+    return integer_recipe(
+        method, getattr(module, "w_bit", None) or module.bits, -1 if has_one_group else module.group_size
+    )
 
 
 def _normalize(old: Any, tensors: dict[str, Tensor], prefix: str) -> None:
     """Brings `tensors` into a checkpoint's form, with what only the layer's attributes say."""
+    if (scheme := getattr(old, "quantization_scheme", None)) is not None and _status_of(
+        old
+    ) == "decompressed":
+        return _compress_again(scheme, tensors)
+    if "qweight" in tensors:  # GPTQModel keeps constants for its kernels beside the checkpoint's tensors.
+        for name in [name for name in tensors if name.startswith("wf")]:
+            del tensors[name]
+    if "weight" not in tensors:
+        return
     weight = tensors["weight"]
     block_size = getattr(old, "block_size", None) if weight.dtype in CODE_TYPES else None
     if block_size is not None and tuple(block_size) != (SCALE_BLOCK, SCALE_BLOCK):
@@ -170,14 +232,22 @@ def _normalize(old: Any, tensors: dict[str, Tensor], prefix: str) -> None:
             f"convert: {prefix}block_size must be {SCALE_BLOCK} by {SCALE_BLOCK}, but it is "
             f"{tuple(block_size)}"
         )
-    if _transformers_class(old) == "CompressedTensorsFP8Linear":
-        # Its scales per channel are (1, N), which for a few shapes would be read as a row of blocks.
-        if tensors["weight_scale"].shape == tuple(map(block_count, weight.shape)):
-            tensors["weight_scale"] = tensors["weight_scale"].t()
-    elif _status_of(old) == "decompressed":
-        # The first forward pass has widened the weight. Dividing by its scales gives the same codes back.
-        scale = tensors["weight_scale"].detach().float()
-        code_type = old.quantization_scheme.weights.pytorch_dtype()
-        tensors["weight"] = encode(
-            weight.detach(), scale.reshape(()) if scale.numel() == 1 else scale, code_type
-        )
+    # This class's scales per channel are (1, N), which for a few shapes would be read as a row of blocks.
+    has_row_of_scales = _transformers_class(old) == "CompressedTensorsFP8Linear"
+    if has_row_of_scales and tensors["weight_scale"].shape == tuple(map(block_count, weight.shape)):
+        tensors["weight_scale"] = tensors["weight_scale"].t()
+
+
+def _compress_again(scheme: Any, tensors: dict[str, Tensor]) -> None:
+    """The first forward pass has widened the weight. Dividing by its scales gives the same codes back."""
+    weight, scale = tensors["weight"].detach().float(), tensors["weight_scale"].detach()
+    if scheme.weights.num_bits == 8 and scheme.weights.group_size is None and scheme.input_activations:
+        scale = scale.float().reshape(() if scale.numel() == 1 else scale.shape)
+        tensors["weight"] = encode(weight, scale, scheme.weights.pytorch_dtype())
+        return
+    from compressed_tensors.compressors import BaseCompressor
+
+    wide = {name: tensor.detach() for name, tensor in tensors.items()} | {"weight": weight}
+    compressed = BaseCompressor.get_value_from_registry(scheme.format).compress(wide, scheme)
+    del tensors["weight"]
+    tensors.update({name: tensor for name, tensor in compressed.items() if name != "bias"})

@@ -114,7 +114,7 @@ struct Result {
 
 Result multiply(const ConstView& a, const ConstView& b, DType type, const Context& context,
                 const Options& options) {
-  View c{nullptr, type, a.rows, options.activation == Activation::swiglu ? b.cols / 2 : b.cols};
+  View c{nullptr, type, a.rows, is_gated(options.activation) ? b.cols / 2 : b.cols};
   const std::size_t bytes = static_cast<std::size_t>(c.rows * c.cols) * size_of(type);
   const Buffer memory = context.allocate(bytes);
   c.data = memory.get();

@@ -55,6 +55,26 @@ TEST(Catalogue, CompilesCleanlyWithEachDecoder) {
   }
 }
 
+TEST(Catalogue, CompilesCleanlyForGroupsAndExperts) {
+  const Problem wide = Problem::packed(512, 2048, 2048, DType::bf16, {.activation = Activation::swiglu});
+  Problem blocks = wide;
+  blocks.b = {.type = DType::e4m3, .block_scaled = true};
+  for (const Grouping grouping : {Grouping::batched, Grouping::counts, Grouping::offsets}) {
+    EXPECT_GE(compile_catalogue("h100", wide.grouped(grouping, 8), 16), 2);
+    EXPECT_GE(compile_catalogue("a100", wide.grouped(grouping, 8), 4), 1);
+  }
+  for (const Problem& gate_up : {wide, blocks, wide.with(packing_of(Format::mxfp4))}) {
+    Problem down = gate_up;
+    down.k /= 2;
+    down.ops.activation = Activation::none;
+    for (const std::int64_t tokens : {1, 512}) {
+      const MoePlan planned = plan(MoeProblem{gate_up, down, 64, 8}.with_tokens(tokens), target("h100"));
+      for (const Problem& like : {planned.gate_up.problem, planned.down.problem})
+        EXPECT_GE(compile_catalogue("h100", like, 8), 2) << describe(like);
+    }
+  }
+}
+
 TEST(Catalogue, CompilesCleanlyForOtherCards) {
   for (const DType input : kInputDTypes)
     EXPECT_GE(compile_catalogue("a100", large(input, {default_output(input)}, input == DType::bf16)), 3);

@@ -33,6 +33,8 @@ class Context;
 
 namespace detail {
 struct ErasedHooks;
+struct ContextState;
+ContextState& state_of(const Context& context);
 Backend& backend_of(const Context& context);
 void matmul(const View& c, const ConstView& a, const ConstView& b, const Context& context,
             const Options& options, const ErasedHooks* hooks);
@@ -67,13 +69,9 @@ class Context {
   [[nodiscard]] Replay record(std::function<void(Stream)> enqueue) const;
 
  private:
-  friend class Communicator;
-  friend void detail::matmul(const View& c, const ConstView& a, const ConstView& b, const Context& context,
-                             const Options& options, const detail::ErasedHooks* hooks);
-  friend Backend& detail::backend_of(const Context& context);
+  friend detail::ContextState& detail::state_of(const Context& context);
 
-  struct State;
-  std::shared_ptr<State> state_;
+  std::shared_ptr<detail::ContextState> state_;
 };
 
 }  // namespace matmux

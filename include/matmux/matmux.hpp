@@ -5,6 +5,7 @@
 #include "matmux/error.hpp"
 #include "matmux/hooks.hpp"
 #include "matmux/linear.hpp"
+#include "matmux/moe.hpp"
 #include "matmux/options.hpp"
 #include "matmux/pack.hpp"
 #include "matmux/plan.hpp"
@@ -18,6 +19,9 @@ namespace matmux {
 /// c = (activation(scale_a * scale_b * (a @ b) + bias) + residual) * out_scale, summed in FP32 (INT32 for
 /// INT8) and rounded once. a is (M,K), b is (K,N) and c is (M,N), with any strides, in the memory of the
 /// context's device. The tuned case has b stored (N,K).
+///
+/// Where c is a batch, so are a, b, the scales, the bias and the residual, unless all its matrices share one.
+/// With options.offsets, only b and its scale and bias are batches.
 ///
 /// On a GPU the call is enqueued on options.stream, and can be captured in a graph. Bad arguments throw Error
 /// before anything is written.

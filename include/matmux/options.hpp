@@ -68,8 +68,18 @@ struct Options {
   /// The shape of c. It may be c itself.
   std::optional<ConstView> residual{};
   Activation activation = Activation::none;
+  /// Under a gated activation, it clamps the gate from above, and the up from both sides.
+  std::optional<float> limit{};
+  /// Under a gated activation, gates and ups alternate along b's columns. Otherwise the gates are its first
+  /// half.
+  bool interleaved = false;
   /// One number.
   Scale out_scale{};
+  /// (1,E), in the device's memory and read when the kernel runs. Rows offsets[e-1] to offsets[e] of a go
+  /// with matrix e of b. Rows after the last group are not written.
+  std::optional<Indices> offsets{};
+  /// (1,E), likewise. Only the first counts[e] rows of matrix e of a and of c exist.
+  std::optional<Indices> counts{};
   /// An upper bound on the number of pieces that K is cut into.
   std::optional<int> split_k{};
   Pdl pdl = Pdl::automatic;
@@ -81,6 +91,8 @@ struct Options {
   bool fast_accum = false;
   /// Lets FP32 inputs be rounded to TF32.
   bool tf32 = false;
+  /// A row's bits then depend only on that row and on b. MATMUX_BATCH_INVARIANT=1 sets it for every call.
+  bool batch_invariant = false;
   /// A map as source text for a GPU: an expression in `v`, `row`, `col` and the buffers.
   std::string epilogue{};
   /// A sink as source text: statements in the same terms, which store `v` in place of the kernel.

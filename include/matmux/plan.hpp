@@ -36,15 +36,16 @@ struct Schedule {
   std::optional<TmaSchedule> tma{};
 };
 
-/// The workspace that each call borrows, in stream order. It holds a repacked a, a repacked b, and then the
-/// planes of partial sums.
+/// The workspace that each call borrows, in stream order. It holds the list of a grouped product's tiles,
+/// a repacked a, a repacked b, and then the planes of partial sums.
 struct Scratch {
   std::int64_t line_pitch = 0;  ///< of a repacked operand, in elements
   std::int64_t a_bytes = 0;
   std::int64_t b_bytes = 0;
   std::int64_t plane_bytes = 0;
+  std::int64_t list_bytes = 0;
 
-  [[nodiscard]] std::int64_t bytes() const { return a_bytes + b_bytes + plane_bytes; }
+  [[nodiscard]] std::int64_t bytes() const { return a_bytes + b_bytes + plane_bytes + list_bytes; }
 };
 
 struct Candidate {
@@ -85,6 +86,9 @@ std::vector<Config> catalogue(const Device& device);
 /// lambdas.
 Plan plan(const Problem& problem, const Device& device, const TuningTable& table = TuningTable::built_in(),
           std::span<const Config> fused = {});
+
+/// Whether some kernel of the device's catalogue takes the problem.
+bool can_serve(const Problem& problem, const Device& device);
 
 /// How many splits so many K tiles fall into: at most `most`, all but the last of one size, and none empty.
 std::int64_t split_count(std::int64_t k_tiles, std::int64_t most);

@@ -43,6 +43,11 @@ struct Problem {
   HookForms hooks{};
   std::optional<int> split_k{};
   std::optional<Config> config{};
+  bool batch_invariant = false;
+  Grouping grouping = Grouping::none;
+  std::int64_t groups = 1;  ///< the matrices of b
+  std::int64_t batch = 1;   ///< the matrices of c, each of m rows
+  std::int64_t top_k = 1;   ///< for the groupings of moe()
 
   /// Packed operands in aligned allocations, with b stored (N,K) unless `b_is_k_by_n`. Of `ops`, vectorized
   /// is worked out here.
@@ -55,17 +60,26 @@ struct Problem {
   /// The same problem with a weight from pack().
   [[nodiscard]] Problem with(const Packing& weight) const;
 
+  /// The same problem for `count` matrices of b. Under Grouping::offsets, m counts the rows of all of them.
+  [[nodiscard]] Problem grouped(Grouping how, std::int64_t count) const;
+
   /// Checks a call's arguments as matmul() does, and describes it. `lambdas` is for hooks that are not in
   /// `options`.
   static Problem of(const ConstView& c, const ConstView& a, const ConstView& b, const Options& options = {},
                     const HookForms& lambdas = {});
 
   [[nodiscard]] bool block_scaled() const { return a.block_scaled || b.block_scaled; }
-  [[nodiscard]] bool is_gated() const { return ops.activation == Activation::swiglu; }
+  [[nodiscard]] bool is_gated() const { return matmux::is_gated(ops.activation); }
+  /// Whether the gates are b's first half, and the ups its second.
+  [[nodiscard]] bool has_halves() const { return is_gated() && !ops.interleaved; }
   [[nodiscard]] std::int64_t c_cols() const { return is_gated() ? n / 2 : n; }
   [[nodiscard]] Mainloop mainloop() const {
-    return {a, b, is_gated(), fast_accum && is_fp8(a.type) && !block_scaled() && !b.packing.is_packed(),
-            tf32 && a.type == DType::f32 && !b.packing.is_packed()};
+    return {a,
+            b,
+            has_halves(),
+            fast_accum && is_fp8(a.type) && !block_scaled() && !b.packing.is_packed(),
+            tf32 && a.type == DType::f32 && !b.packing.is_packed(),
+            grouping};
   }
 
   bool operator==(const Problem&) const = default;

@@ -105,7 +105,7 @@ inline Scale scale_from(CallFrame& call, std::string_view name, nb::handle objec
 }
 
 inline std::int64_t result_cols(std::int64_t n, const Options& options) {
-  return options.activation == Activation::swiglu ? n / 2 : n;
+  return is_gated(options.activation) ? n / 2 : n;
 }
 
 /// The options that describe the epilogue of a product with `n` columns.

@@ -61,7 +61,7 @@ std::shared_ptr<Backend> open_backend(const ContextOptions& options, const jit::
 
 }  // namespace
 
-Context::State::State(const ContextOptions& options)
+detail::ContextState::ContextState(const ContextOptions& options)
     : tuning(tuning_for(options)),
       cache(options.cache_directory.empty() ? jit::Cache::default_directory() : options.cache_directory,
             jit::Cache::Saving::if_possible),
@@ -69,7 +69,7 @@ Context::State::State(const ContextOptions& options)
 
 Context::Context(const ContextOptions& options) {
   const DelayForks delay;
-  state_ = std::make_shared<State>(options);
+  state_ = std::make_shared<detail::ContextState>(options);
 }
 
 const Device& Context::device() const { return state_->backend->device(); }

@@ -100,9 +100,8 @@ Buffer place(std::initializer_list<View*> views, const Context& context, const L
   std::size_t bytes = 0;
   for (const View* view : views) bytes += room(*view);
   if (bytes == 0) return nullptr;
-  Buffer memory = options.allocator != nullptr ? options.allocator->borrow(bytes, options.stream)
-                                               : detail::backend_of(context).borrow(bytes, options.stream);
-  if (!memory) fail(ErrorKind::argument, "linear: the allocator must give {} bytes, but it gave none", bytes);
+  Buffer memory = borrow_from(options.allocator, static_cast<std::int64_t>(bytes), options.stream);
+  if (!memory) memory = detail::backend_of(context).borrow(bytes, options.stream);
   auto* next = static_cast<std::byte*>(memory.get());
   for (View* view : views) view->data = std::exchange(next, next + room(*view));
   return memory;

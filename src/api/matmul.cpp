@@ -1,5 +1,6 @@
 #include "api/state.hpp"
 #include "plan/family.hpp"
+#include "plan/groups.hpp"
 #include "support/fail.hpp"
 
 namespace matmux {
@@ -32,21 +33,22 @@ void check_lambdas(const detail::ErasedHooks& hooks, const Device& device) {
 
 }  // namespace
 
-std::shared_ptr<const Launcher> Context::State::launcher(const Problem& problem,
-                                                         const detail::FusedKernels* fused) {
-  if (problem.m == 0 || problem.n == 0) return nullptr;
+std::shared_ptr<const Launcher> detail::ContextState::launcher(const Problem& problem,
+                                                               const detail::FusedKernels* fused) {
+  if (is_empty(problem)) return nullptr;
   if (problem.hooks.are_compiled && fused == nullptr && backend->device().platform != Platform::cpu) {
     fail(ErrorKind::argument,
          "prepare: a problem with lambdas is prepared by its first call, which brings them");
   }
-  return launchers.get(problem, fused, [&] {
+  return launchers.get({problem, fused}, [&] {
     const std::vector<Config> configs =
         fused != nullptr ? usable(*fused, problem, *backend) : std::vector<Config>{};
     return backend->prepare(problem, plan(problem, backend->device(), tuning, configs), fused);
   });
 }
 
-Backend& detail::backend_of(const Context& context) { return *context.state_->backend; }
+detail::ContextState& detail::state_of(const Context& context) { return *context.state_; }
+Backend& detail::backend_of(const Context& context) { return *state_of(context).backend; }
 
 void detail::matmul(const View& c, const ConstView& a, const ConstView& b, const Context& context,
                     const Options& options, const ErasedHooks* hooks) {
@@ -55,7 +57,8 @@ void detail::matmul(const View& c, const ConstView& a, const ConstView& b, const
       c, a, b, options, hooks != nullptr ? HookForms{hooks->has_map, hooks->has_sink, true} : HookForms{});
   // The fused kernels always promote, and fast_accum only permits less.
   if (hooks != nullptr) problem.fast_accum = false;
-  if (const auto launcher = context.state_->launcher(problem, hooks != nullptr ? hooks->kernels : nullptr)) {
+  if (const auto launcher =
+          state_of(context).launcher(problem, hooks != nullptr ? hooks->kernels : nullptr)) {
     (*launcher)({c, a, b, options, hooks});
   }
 }

@@ -38,7 +38,7 @@ Toolchain toolchain_for(const Device& device) {
 std::optional<Config> in_planes(Config config, const Problem& like) {
   constexpr int most_tried = 16;
   const FamilyRules& rules = rules_of(config.family);
-  if (rules.k_tile == nullptr) return std::nullopt;
+  if (rules.k_tile == nullptr || like.grouping != Grouping::none || like.batch_invariant) return std::nullopt;
   const std::int64_t k_tiles = ceil_div(like.k, rules.k_tile(config.tiling, like));
   for (config.planes = 2; config.planes <= most_tried; ++config.planes) {
     if (config.splits() > like.split_k.value_or(INT_MAX)) break;

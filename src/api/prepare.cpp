@@ -2,6 +2,7 @@
 #include <mutex>
 
 #include "api/state.hpp"
+#include "plan/groups.hpp"
 #include "support/parallel.hpp"
 
 namespace matmux {
@@ -10,7 +11,7 @@ namespace {
 /// All that decides which kernels a plan needs. Sizes are not among it.
 struct KernelKey {
   KernelKey(Problem sized, const Plan& plan) : form(std::move(sized)), spec(plan.spec) {
-    form.m = form.n = form.k = 0;
+    form.m = form.n = form.k = form.groups = form.batch = 0;
     form.config = plan.config;
   }
 
@@ -29,7 +30,7 @@ void Context::prepare(std::span<const Problem> problems) const {
   std::vector<const Problem*> distinct;
   parallel_set_up(std::ssize(problems), [&](std::int64_t index) {
     const Problem& problem = problems[index];
-    if (problem.m == 0 || problem.n == 0) return;
+    if (is_empty(problem)) return;
     KernelKey key(problem, plan(problem, device(), tuning()));
     const std::lock_guard lock(mutex);
     if (std::find(seen.rbegin(), seen.rend(), key) != seen.rend()) return;

@@ -5,8 +5,15 @@
 
 namespace matmux {
 
-struct Context::State {
-  explicit State(const ContextOptions& options);
+/// All the launches of a batch that moe() takes in one piece. A product with no work has none.
+struct MoeLauncher {
+  MoePlan plan;
+  Launcher gate_up, down;
+  RoutingPasses passes;
+};
+
+struct detail::ContextState {
+  explicit ContextState(const ContextOptions& options);
 
   /// Null where there is no work.
   std::shared_ptr<const Launcher> launcher(const Problem& problem, const detail::FusedKernels* fused);
@@ -16,6 +23,7 @@ struct Context::State {
   std::vector<std::string> passed_over;
   std::shared_ptr<Backend> backend;
   Launchers launchers;
+  Memo<MoeProblem, MoeLauncher> moe_launchers;
 };
 
 }  // namespace matmux

@@ -13,6 +13,12 @@ namespace matmux {
 /// Runs any call of the Problem that it was prepared for. Thread-safe.
 using Launcher = std::function<void(const Call&)>;
 
+/// The passes of moe() around its products.
+struct RoutingPasses {
+  std::function<void(const RouteParams&, Stream, Pdl)> route;
+  std::function<void(const CombineParams&, Stream, Pdl)> combine;
+};
+
 /// One device. A back end compiles, loads and launches what the planner chose; it never chooses.
 class Backend {
  public:
@@ -30,6 +36,13 @@ class Backend {
   }
 
   virtual void quantize(const QuantizeCall& call) = 0;
+  /// Compiles now what quantize() would compile on its first call.
+  virtual void prepare_quantizer(const Quantization& /*form*/) {}
+
+  /// Only a back end whose families take groups is asked for these.
+  virtual RoutingPasses prepare_routing(DType /*terms*/, const EpilogueOps& /*ops*/) {
+    fail(ErrorKind::type, "moe: {} takes no experts; use Context({{.device = \"cpu\"}})", device().name);
+  }
 
   /// Enqueues a pass of packing or unpacking. A back end that has no packed weights leaves this as it is.
   virtual void pack(PackPass /*pass*/, const PackParams& /*params*/, Stream /*stream*/) {

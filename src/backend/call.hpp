@@ -9,8 +9,11 @@ namespace matmux {
 
 template <class Void>
 Strided<Void> strided(const BasicView<Void>& view) {
-  return {view.data, view.row_stride, view.col_stride};
+  return {view.data, view.row_stride, view.col_stride, view.batch > 1 ? view.batch_stride : 0};
 }
+
+/// Scratch memory from a caller's allocator. Null if there is none, or if `bytes` is zero.
+Buffer borrow_from(Allocator* allocator, std::int64_t bytes, Stream stream);
 
 /// One validated, non-empty product.
 struct Call {
@@ -19,15 +22,23 @@ struct Call {
   const ConstView& b;
   const Options& options;
   const detail::ErasedHooks* lambdas;
+  const GroupParams* groups = nullptr;  ///< from moe(), whose own pass lists the tiles
 
   [[nodiscard]] EpilogueParams epilogue(const Problem& problem) const;
   [[nodiscard]] BlockScales block_scales(const Problem& problem) const;
   /// Empty unless b is packed.
   [[nodiscard]] PackedMatrix packed_matrix() const;
 
-  /// Scratch memory from the caller's allocator. Null if there is none, or if `bytes` is zero.
-  [[nodiscard]] Buffer callers_scratch(std::int64_t bytes) const;
+  [[nodiscard]] Buffer callers_scratch(std::int64_t bytes) const {
+    return borrow_from(options.allocator, bytes, options.stream);
+  }
+  /// For a call with offsets or counts.
+  [[nodiscard]] ListParams list_params(const Plan& plan, void* memory) const;
 };
+
+/// For a pass that only adds any residual to its sums.
+EpilogueParams adding_epilogue(const EpilogueOps& ops, const View& c,
+                               const std::optional<ConstView>& residual);
 
 /// For a kernel that leaves its bare sums in `planes`, for a reducer.
 EpilogueParams no_epilogue(const Problem& kernel_problem, void* planes);

@@ -24,6 +24,10 @@ BufferParams buffer_params(const Options& options) {
   return params;
 }
 
+int route_threads(std::int64_t items) {
+  return static_cast<int>(std::clamp<std::int64_t>(round_up(items, 32), 32, simt::kRouteThreads));
+}
+
 /// About what the memory delivers between the end of one product and the start of the next.
 Prefetch start_of(const ConstView& lines) {
   constexpr std::int64_t wanted_bytes = 4 << 20;
@@ -42,7 +46,8 @@ Prepared::Prepared(Problem of, Plan by, const jit::KernelSources& sources, const
       repack_a(sources.repack_a ? load(*sources.repack_a) : nullptr),
       repack_b(sources.repack_b ? load(*sources.repack_b) : nullptr),
       product(sources.product ? load(*sources.product) : nullptr),
-      reducer(sources.reducer ? load(*sources.reducer) : nullptr) {
+      reducer(sources.reducer ? load(*sources.reducer) : nullptr),
+      list_tiles(sources.list_tiles ? load(*sources.list_tiles) : nullptr) {
   plan.candidates = std::vector<Candidate>();
 }
 
@@ -83,7 +88,7 @@ ConstView Queue::repack(Kernel kernel, const Plan& plan, const ConstView& lines,
 void Queue::multiply(const Prepared& prepared, const KernelInputs& inputs, const void* hooks) const {
   const Schedule& schedule = prepared.plan.schedule;
   const simt::GeneralParams params{strided(inputs.a), strided(inputs.b),        inputs.scales, inputs.packed,
-                                   inputs.epilogue,   planes_of(prepared.plan), inputs.a.cols};
+                                   inputs.epilogue,   planes_of(prepared.plan), inputs.a.cols, inputs.groups};
   enqueue(prepared.product, {schedule.blocks, schedule.threads, schedule.shared_bytes}, &params, hooks);
 }
 
@@ -110,6 +115,15 @@ void Queue::launch(const Prepared& prepared, const Call& call) const {
   auto* next = static_cast<std::byte*>(scratch.get());
   // The previous kernel may be the one that last used this memory, or the one that is filling it.
   if (scratch && inputs.pdl == Pdl::no_wait) inputs.pdl = Pdl::on;
+  inputs.groups = call.groups != nullptr
+                      ? *call.groups
+                      : GroupParams{static_cast<int>(call.c.batch), {}, nullptr, {}, false};
+  if (prepared.problem.grouping == Grouping::pairs) require_on_device(inputs.groups.routing);
+  if (prepared.list_tiles != nullptr) {
+    const ListParams params = call.list_params(plan, std::exchange(next, next + plan.scratch.list_bytes));
+    enqueue(prepared.list_tiles, {1, route_threads(params.sizes.cols)}, &params, &kNoHooks);
+    inputs.groups.list = params.list;
+  }
   if (plan.scratch.a_bytes > 0)
     inputs.a = repack(prepared.repack_a, plan, inputs.a, std::exchange(next, next + plan.scratch.a_bytes));
   if (plan.scratch.b_bytes > 0) {
@@ -120,10 +134,45 @@ void Queue::launch(const Prepared& prepared, const Call& call) const {
 
   inputs.epilogue = no_epilogue(plan.kernel_problem, next);
   multiply(prepared, inputs, &buffers);
-  const std::int64_t tiles =
-      ceil_div(call.c.rows, simt::kReduceRows) * ceil_div(call.c.cols, simt::kReduceCols);
+  const std::int64_t tiles = ceil_div(call.c.rows, simt::kReduceRows) *
+                             ceil_div(call.c.cols * (epilogue.ops.interleaved ? 2 : 1), simt::kReduceCols);
   const simt::ReduceParams params{{next, call.b.cols, 1}, planes_of(plan), epilogue};
   enqueue(prepared.reducer, {tiles, simt::kThreads}, &params, hooks);
+}
+
+void Queue::require_on_device(const Routing& routing) const {
+  const ConstView ids = words_of(routing.ids);
+  require_on_device("moe", "ids", ids);
+  require_on_device("moe", "weights", {routing.weights.data, routing.weight_type, ids.rows, ids.cols});
+}
+
+void Queue::launch(Kernel route, const RouteParams& params) const {
+  constexpr std::int64_t most_blocks = 32;
+  require_on_device(params.routing);
+  const std::int64_t pairs = params.routing.ids.rows * params.routing.ids.cols;
+  const int threads = route_threads(std::max<std::int64_t>(pairs, params.routing.experts));
+  enqueue(route,
+          {.blocks = std::min(ceil_div(pairs, threads), most_blocks),
+           .threads = threads,
+           .joins_a_product = overlaps()},
+          &params, &kNoHooks);
+}
+
+void Queue::launch(Kernel combine, const CombineParams& params, int units) const {
+  constexpr std::int64_t blocks_per_unit = 16;
+  const EpilogueParams& epilogue = params.epilogue;
+  require_on_device("moe", "y", {epilogue.c.data, epilogue.ops.out, 1, 1});
+  if (epilogue.ops.has_residual)
+    require_on_device("moe", "residual", {epilogue.residual.data, epilogue.ops.residual, 1, 1});
+  const std::int64_t down = ceil_div(epilogue.m, simt::kReduceRows),
+                     across = ceil_div(epilogue.n, simt::kReduceCols);
+  const std::int64_t parts = ceil_div(across, ceil_div(across, ceil_div(units * blocks_per_unit, down)));
+  enqueue(combine,
+          {.blocks = down,
+           .threads = simt::kThreads,
+           .rows = static_cast<int>(parts),
+           .joins_a_product = overlaps() && down * parts <= units},
+          &params, &kNoHooks);
 }
 
 void Queue::launch(Kernel pack, PackPass pass, const PackParams& params) const {

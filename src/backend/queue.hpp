@@ -38,6 +38,7 @@ struct Prepared {
   Kernel repack_b = nullptr;
   Kernel product = nullptr;
   Kernel reducer = nullptr;
+  Kernel list_tiles = nullptr;
 
   /// Loads those that have a source.
   Prepared(Problem of, Plan by, const jit::KernelSources& sources, const LoadKernel& load);
@@ -53,6 +54,7 @@ struct KernelInputs {
   EpilogueParams epilogue;
   Pdl pdl;
   bool constant_b;
+  GroupParams groups{};
 };
 
 /// The loaded kernels of each form of quantisation.
@@ -82,6 +84,8 @@ class Queue {
   void launch(const Prepared& prepared, const Call& call) const;
   void launch(const Quantizers::Passes& passes, const QuantizeCall& call, int units) const;
   void launch(Kernel pack, PackPass pass, const PackParams& params) const;
+  void launch(Kernel route, const RouteParams& params) const;
+  void launch(Kernel combine, const CombineParams& params, int units) const;
 
   /// Enqueues the family's kernel. This one is for those that take simt::GeneralParams.
   virtual void multiply(const Prepared& prepared, const KernelInputs& inputs, const void* hooks) const;
@@ -101,6 +105,7 @@ class Queue {
   void require_on_device(std::string_view operation, std::string_view name, const ConstView& view) const;
 
  private:
+  void require_on_device(const Routing& routing) const;
   ConstView repack(Kernel kernel, const Plan& plan, const ConstView& lines, void* scratch) const;
 };
 

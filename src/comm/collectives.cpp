@@ -87,13 +87,14 @@ Options before_sum(Options options, const Piece& piece) {
 void all_reduce(const View& c, const ConstView& x, Communicator& communicator,
                 const AllReduceOptions& options) {
   constexpr std::string_view operation = "all_reduce";
-  const int halves = options.activation == Activation::swiglu ? 2 : 1;
+  const int halves = is_gated(options.activation) ? 2 : 1;
   const Argument terms{operation, "x", x};
   const Argument result{operation, "c", c};
   terms.require_addressable();
   terms.require_type({DType::bf16, DType::f16, DType::f32});
   if (x.cols % halves != 0)
-    fail(ErrorKind::argument, "{}: swiglu needs an even number of columns, but x has {}", operation, x.cols);
+    fail(ErrorKind::argument, "{}: {} needs an even number of columns, but x has {}", operation,
+         name_of(options.activation), x.cols);
   result.require_shape(x.rows, x.cols / halves);
 
   // The epilogue is validated as that of a product with K = 0.
@@ -124,8 +125,10 @@ void matmul_all_reduce(const View& c, const ConstView& a, const ConstView& b, Co
   if (whole.hooks.has_map || whole.hooks.has_sink)
     fail(ErrorKind::argument, "{}: it takes no hooks, but an epilogue or a sink was given", operation);
   if (whole.is_gated())
-    fail(ErrorKind::argument, "{}: it takes no swiglu; call matmul, and then all_reduce, which does",
-         operation);
+    fail(ErrorKind::argument, "{}: it takes no {}; call matmul, and then all_reduce, which does", operation,
+         name_of(options.activation));
+  if (whole.grouping != Grouping::none)
+    fail(ErrorKind::argument, "{}: it takes no batch, offsets or counts", operation);
   Communicator::State& state = *communicator.state_;
   const auto most_elements = std::int64_t(state.options.buffer_bytes) / 4;
   if (c.cols > most_elements) {

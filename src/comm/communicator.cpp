@@ -83,7 +83,7 @@ Communicator::State::State(Context of, const Engine& engine, const CommunicatorO
     return;
   }
 
-  const comm::Setting setting{team, *context.state_->backend, options};
+  const comm::Setting setting{team, detail::backend_of(context), options};
   for (const Path candidate : {Path::multimem, Path::peer, Path::nccl}) {
     if (options.path.value_or(candidate) != candidate) continue;
     try {
@@ -103,18 +103,18 @@ void Communicator::State::check(std::string_view operation) const {
 }
 
 std::shared_ptr<const Launcher> Communicator::State::launcher(const Problem& problem, bool beside_reduction) {
-  if (!beside_reduction) return context.state_->launcher(problem, nullptr);
+  if (!beside_reduction) return detail::state_of(context).launcher(problem, nullptr);
   // A product's block takes a whole SM. If it had to wait for an SM that the reduction holds, it would delay
   // the whole product, so the product is planned for the remaining SMs.
-  return beside_reductions.get(problem, nullptr, [&] {
+  return beside_reductions.get({problem, nullptr}, [&] {
     Device rest = context.device();
     rest.units -= route->units_beside_product();
-    return context.state_->backend->prepare(problem, plan(problem, rest, context.tuning()), nullptr);
+    return detail::backend_of(context).prepare(problem, plan(problem, rest, context.tuning()), nullptr);
   });
 }
 
 Communicator::Communicator(const Context& context, ncclComm* nccl, const CommunicatorOptions& options)
-    : Communicator(context, comm::nccl_engine(*context.state_->backend, nccl), options) {}
+    : Communicator(context, comm::nccl_engine(detail::backend_of(context), nccl), options) {}
 
 Communicator::Communicator(const Context& context, const Engine& engine, const CommunicatorOptions& options)
     : state_(std::make_unique<State>(context, engine, options)) {}

@@ -24,7 +24,7 @@ struct Reduction {
   int slot = 0;                 ///< which of the two buffers the product wrote
   bool beside_product = false;  ///< the next piece's product runs meanwhile
 
-  [[nodiscard]] int halves() const { return epilogue.ops.activation == Activation::swiglu ? 2 : 1; }
+  [[nodiscard]] int halves() const { return is_gated(epilogue.ops.activation) ? 2 : 1; }
 };
 
 class Route {

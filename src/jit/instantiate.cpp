@@ -6,6 +6,7 @@
 
 #include "jit/hook_text.hpp"
 #include "plan/family.hpp"
+#include "plan/groups.hpp"
 #include "plan/spec_text.hpp"
 
 namespace matmux::jit {
@@ -73,7 +74,23 @@ KernelSources kernel_sources(const Problem& problem, const Plan& plan, const Dia
                     source_text(problem.ops));
     sources.reducer = instantiate("reduce", "simt/reduce.cuh", kernel, problem.hooks, dialect);
   }
+  if (plan.scratch.list_bytes > 0) {
+    sources.list_tiles =
+        instantiate("list_tiles", "simt/route.cuh",
+                    fmt::format("simt::ListTiles<Grouping::{}>", name_of(problem.grouping)), {}, dialect);
+  }
   return sources;
+}
+
+Source route_source(const Dialect& dialect) {
+  return instantiate("route", "simt/route.cuh", "simt::Route", {}, dialect);
+}
+
+Source combine_source(DType terms, const EpilogueOps& ops, const Dialect& dialect) {
+  return instantiate(
+      "combine", "simt/combine.cuh",
+      fmt::format("simt::Combine<Element<{}>, StaticOps<{}>>", source_text(terms), source_text(ops)), {},
+      dialect);
 }
 
 Source pack_source(PackPass pass, const Dialect& dialect) {

@@ -25,12 +25,15 @@ Source instantiate(std::string name, std::string_view header, std::string_view k
 
 /// Each is absent where the plan has no such pass, or where the caller's compiler made it, with the lambdas.
 struct KernelSources {
-  std::optional<Source> repack_a, repack_b, product, reducer;
+  std::optional<Source> repack_a, repack_b, product, reducer, list_tiles;
 
-  [[nodiscard]] auto all() const { return std::array{repack_a, repack_b, product, reducer}; }
+  [[nodiscard]] auto all() const { return std::array{repack_a, repack_b, product, reducer, list_tiles}; }
 };
 
 KernelSources kernel_sources(const Problem& problem, const Plan& plan, const Dialect& dialect);
+
+Source route_source(const Dialect& dialect);
+Source combine_source(DType terms, const EpilogueOps& ops, const Dialect& dialect);
 
 Source pack_source(PackPass pass, const Dialect& dialect);
 

@@ -72,7 +72,7 @@ FamilyRules cdna_tiled_rules() {
           .backend = "cdna",
           .source = {"cdna/tiled.cuh", "cdna::Tiled"},
           .runs_on = runs_on,
-          .features = {Feature::block_scales, Feature::gated},
+          .features = {Feature::block_scales, Feature::gated, Feature::limit},
           .catalogue = {std::begin(kTilings), std::end(kTilings)},
           .refusal = refusal,
           .k_tile = k_tile,

@@ -60,10 +60,14 @@ FamilyRules cpu_blocked_rules() {
           .name = "cpu_blocked",
           .backend = "cpu",
           .runs_on = runs_on,
-          .features = {Feature::block_scales, Feature::gated, Feature::packed_weights, Feature::mixed_types},
+          .features = {Feature::block_scales, Feature::gated, Feature::packed_weights, Feature::mixed_types,
+                       Feature::limit, Feature::interleaved, Feature::groups},
           .catalogue = tiles,
           .refusal = refusal,
           .k_tile = k_tile,
+          .invariance_refusal = [](const Config& config, const Problem&) -> std::string_view {
+            return config.splits() > 1 ? "a batch-invariant sum is not split" : "";
+          },
           .schedule = schedule,
           .estimate_us = estimate_us};
 }

@@ -36,8 +36,15 @@ constexpr Spelling<DType> kTypes[] = {
 };
 
 constexpr Spelling<Activation> kActivations[] = {
-    {"none", Activation::none},           {"relu", Activation::relu}, {"gelu", Activation::gelu},
-    {"gelu_tanh", Activation::gelu_tanh}, {"silu", Activation::silu}, {"swiglu", Activation::swiglu},
+    {"none", Activation::none},
+    {"relu", Activation::relu},
+    {"gelu", Activation::gelu},
+    {"gelu_tanh", Activation::gelu_tanh},
+    {"silu", Activation::silu},
+    {"swiglu", Activation::swiglu},
+    {"geglu", Activation::geglu},
+    {"geglu_tanh", Activation::geglu_tanh},
+    {"swiglu_oai", Activation::swiglu_oai},
 };
 
 constexpr Spelling<Format> kFormats[] = {{"plain", Format::plain},

@@ -20,7 +20,8 @@ const FamilyRules& rules_of(Family family) {
   fail(ErrorKind::argument, "{} is not a Family", static_cast<int>(family));
 }
 
-std::string_view feature_refusal(const FamilyRules& rules, const Mainloop& loop) {
+std::string_view feature_refusal(const FamilyRules& rules, const Problem& problem) {
+  const Mainloop loop = problem.mainloop();
   struct Need {
     bool is_present;
     Feature feature;
@@ -28,13 +29,17 @@ std::string_view feature_refusal(const FamilyRules& rules, const Mainloop& loop)
   };
   // A new field of the main loop stops this from compiling, until it is either a feature or, like fast_accum
   // and tf32, a permission that a family may ignore.
-  [[maybe_unused]] const auto& [a, b, gated, fast_accum, tf32] = loop;
+  [[maybe_unused]] const auto& [a, b, gated, fast_accum, tf32, grouping] = loop;
   const Need needs[] = {
       {loop.block_scaled(), Feature::block_scales, "the family takes no block scales"},
       {gated, Feature::gated, "the family takes no gated activation"},
       {b.packing.is_packed(), Feature::packed_weights, "the family takes no packed weights"},
       {loop.decodes_b() && !b.packing.is_packed(), Feature::mixed_types,
-       "the family takes no 8-bit weights under 16-bit activations"}};
+       "the family takes no 8-bit weights under 16-bit activations"},
+      {problem.ops.has_limit, Feature::limit, "the family takes no limit"},
+      {problem.ops.interleaved, Feature::interleaved, "the family takes no interleaved gates"},
+      {grouping != Grouping::none, Feature::groups, "the family takes no batches or groups"},
+      {goes_by_pairs(grouping), Feature::pairs, "the family takes no unsorted pairs"}};
   for (const Need& need : needs) {
     if (need.is_present && std::ranges::find(rules.features, need.feature) == rules.features.end())
       return need.refusal;
@@ -53,8 +58,9 @@ std::vector<Config> catalogue(const Device& device, const Mainloop& loop) {
   std::vector<Config> configs;
   for (const FamilyRules& rules : families()) {
     if (!rules.runs_on(device)) continue;
-    const bool has_its_own = loop.decodes_b() && !rules.decoding_catalogue.empty();
-    for (const Tiling& tiling : has_its_own ? rules.decoding_catalogue : rules.catalogue)
+    const bool has_its_own =
+        (loop.decodes_b() || loop.grouping != Grouping::none) && rules.special_catalogue != nullptr;
+    for (const Tiling& tiling : has_its_own ? rules.special_catalogue(loop) : rules.catalogue)
       configs.push_back({rules.family, tiling});
   }
   return configs;
@@ -62,8 +68,12 @@ std::vector<Config> catalogue(const Device& device, const Mainloop& loop) {
 
 std::vector<Config> catalogue(const Device& device) {
   std::vector<Config> configs = catalogue(device, {});
-  for (const Config& config : catalogue(device, {.a = {DType::bf16}})) {
-    if (std::ranges::find(configs, config) == configs.end()) configs.push_back(config);
+  for (const Grouping grouping : {Grouping::none, Grouping::batched, Grouping::sorted, Grouping::pairs}) {
+    for (const DType a : {DType::e4m3, DType::bf16}) {
+      for (const Config& config : catalogue(device, {.a = {a}, .grouping = grouping})) {
+        if (std::ranges::find(configs, config) == configs.end()) configs.push_back(config);
+      }
+    }
   }
   return configs;
 }

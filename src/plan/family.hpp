@@ -8,9 +8,9 @@
 
 namespace matmux {
 
-/// What a main loop may have beyond a plain product. A family serves a feature only once it lists it, so a
+/// What a call may have beyond a plain product. A family serves a feature only once it lists it, so a
 /// new feature starts out refused everywhere, by name.
-enum class Feature { block_scales, gated, packed_weights, mixed_types };
+enum class Feature { block_scales, gated, packed_weights, mixed_types, limit, interleaved, groups, pairs };
 
 /// A family's kernel: a class template that takes one KernelSpec.
 struct KernelSource {
@@ -28,8 +28,8 @@ struct FamilyRules {
   bool (*runs_on)(const Device&);
   std::vector<Feature> features;
   std::vector<Tiling> catalogue;
-  /// Takes the place of `catalogue` for a b that is decoded, unless it is empty.
-  std::vector<Tiling> decoding_catalogue{};
+  /// Takes the place of `catalogue` for a b that is decoded, and for groups. Null where that serves them too.
+  std::vector<Tiling> (*special_catalogue)(const Mainloop&) = nullptr;
   /// Why a tiling cannot serve a problem, or nothing if it can. It must cope with any tiling that a user
   /// forces.
   std::string_view (*refusal)(const Tiling&, const Problem&);
@@ -43,6 +43,9 @@ struct FamilyRules {
   /// The elements of K in one tile of the main loop. Split-K cuts K at multiples of this, and adds the parts
   /// in ascending order. Null where the family cannot fill more than one plane of partial sums.
   std::int64_t (*k_tile)(const Tiling&, const Problem&) = nullptr;
+  /// Why a config does not sum in the one order that the family keeps for these weights at every M. Null
+  /// where it has no such order, and so cannot be batch-invariant.
+  std::string_view (*invariance_refusal)(const Config&, const Problem&) = nullptr;
   Schedule (*schedule)(const Config&, const Problem&, const Device&);
   double (*estimate_us)(const Config&, const Schedule&, const Problem&, const Device&);
 };
@@ -58,8 +61,8 @@ FamilyRules metal_matmul2d_rules();
 std::span<const FamilyRules> families();
 const FamilyRules& rules_of(Family family);
 
-/// Names a feature of the main loop that the family has not opted into, if there is one.
-std::string_view feature_refusal(const FamilyRules& rules, const Mainloop& loop);
+/// Names a feature of the problem that the family has not opted into, if there is one.
+std::string_view feature_refusal(const FamilyRules& rules, const Problem& problem);
 
 /// The part of a device's catalogue that is meant for such a main loop.
 std::vector<Config> catalogue(const Device& device, const Mainloop& loop);

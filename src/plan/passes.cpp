@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <climits>
 
+#include "plan/groups.hpp"
+
 namespace matmux {
 namespace {
 
@@ -36,16 +38,23 @@ Problem kernel_problem(const Config& config, const Problem& problem) {
   return seen;
 }
 
+std::int64_t list_bytes(const Config& config, const Problem& p) {
+  return rounded_bytes(double(TileList::bytes_for(most_tile_rows(p, cluster_rows(config.tiling)))));
+}
+
 Scratch scratch_for(const Config& config, const Problem& p) {
   const std::int64_t pitch = round_up(p.k, 128 / size_of(p.b.packing.is_packed() ? p.a.type : p.b.type));
   const auto bytes = [&](const Operand& operand, std::int64_t lines) {
     return repacks(config, operand) ? rounded_bytes(double(lines) * double(pitch) * size_of(operand.type))
                                     : 0;
   };
+  const bool lists_itself = p.grouping == Grouping::counts || p.grouping == Grouping::offsets;
   return {.line_pitch = pitch,
-          .a_bytes = bytes(p.a, p.m),
+          .a_bytes =
+              bytes(p.a, p.grouping == Grouping::gathered ? p.m / std::max<std::int64_t>(p.top_k, 1) : p.m),
           .b_bytes = bytes(p.b, p.n),
-          .plane_bytes = rounded_bytes(4.0 * config.planes * double(p.m) * double(p.n))};
+          .plane_bytes = rounded_bytes(4.0 * config.planes * double(p.m) * double(p.n)),
+          .list_bytes = lists_itself ? list_bytes(config, p) : 0};
 }
 
 double passes_us(const Config& config, const Problem& problem, const Device& device) {
@@ -60,7 +69,8 @@ double passes_us(const Config& config, const Problem& problem, const Device& dev
 
 std::optional<Config> with_planes(Config config, const Problem& problem, const Device& device) {
   const FamilyRules& rules = rules_of(config.family);
-  if (rules.k_tile == nullptr) return std::nullopt;
+  if (rules.k_tile == nullptr || problem.grouping != Grouping::none || problem.batch_invariant)
+    return std::nullopt;
   const Tiling& t = config.tiling;
   const std::int64_t k_tiles = ceil_div(problem.k, rules.k_tile(t, problem));
   // Counted in whole tiles: a kernel that narrows its tiles to fill the device does better with deep ones.

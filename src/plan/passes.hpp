@@ -15,6 +15,9 @@ inline bool reads_any_layout(const Device& device) {
 /// See Plan::kernel_problem.
 Problem kernel_problem(const Config& config, const Problem& problem);
 
+/// For the list of a grouped product's tiles.
+std::int64_t list_bytes(const Config& config, const Problem& problem);
+
 Scratch scratch_for(const Config& config, const Problem& problem);
 
 /// Of the passes alone.

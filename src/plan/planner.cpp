@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "plan/groups.hpp"
 #include "plan/passes.hpp"
 #include "plan/validate.hpp"
 #include "support/fail.hpp"
@@ -16,7 +17,9 @@ constexpr int kMostPlanes = 4096;
 class Planner {
  public:
   Planner(const Problem& problem, const Device& device, std::span<const Config> fused)
-      : problem_(problem), device_(device), fused_(fused) {}
+      : problem_(problem), device_(device), fused_(fused) {
+    if (problem.batch_invariant) invariant_backend_ = find_invariant_backend();
+  }
 
   /// Lambdas reach a kernel that was not compiled with them only through the reducer.
   [[nodiscard]] Config reaching_hooks(Config config) const {
@@ -89,6 +92,41 @@ class Planner {
     return problem_.a.layout != Layout::k_major || problem_.b.layout != Layout::k_major;
   }
 
+  [[nodiscard]] std::string_view grouping_refusal(const Config& config) const {
+    if (problem_.grouping == Grouping::none) return {};
+    if (config.planes > 0) return "groups take no planes";
+    if (config.repack && (batches_rows(problem_.grouping) || problem_.b.layout != Layout::k_major))
+      return "a batch is not repacked";
+    return {};
+  }
+
+  /// Back ends sum in different orders, so batch invariance keeps to the first that takes these weights,
+  /// whatever a is.
+  [[nodiscard]] std::string_view find_invariant_backend() const {
+    Problem typical = problem_;
+    typical.m = 64;
+    typical.a.layout = Layout::k_major;
+    for (Config config : catalogue(device_, typical.mainloop())) {
+      config.repack = typical.b.layout != Layout::k_major && typical.grouping == Grouping::none &&
+                      !reads_any_layout(device_);
+      const FamilyRules& rules = rules_of(config.family);
+      const Problem seen = kernel_problem(config, typical);
+      if (rules.invariance_refusal != nullptr && feature_refusal(rules, seen).empty() &&
+          rules.refusal(config.tiling, seen).empty())
+        return rules.backend;
+    }
+    return {};
+  }
+
+  [[nodiscard]] std::string_view invariance_refusal(const Config& config, const Problem& seen) const {
+    if (!problem_.batch_invariant) return {};
+    const FamilyRules& rules = rules_of(config.family);
+    if (rules.invariance_refusal == nullptr) return "the family is not batch-invariant";
+    if (rules.backend != invariant_backend_)
+      return "another family sums these weights under batch invariance";
+    return rules.invariance_refusal(config, seen);
+  }
+
   static bool is_better(const Candidate& x, const Candidate& y) {
     return x.refusal.empty() != y.refusal.empty() ? x.refusal.empty() : x.estimated_us < y.estimated_us;
   }
@@ -96,14 +134,17 @@ class Planner {
   [[nodiscard]] std::string_view refusal(const Config& config, const Problem& seen) const {
     const FamilyRules& rules = rules_of(config.family);
     if (!rules.runs_on(device_)) return "its family is for other devices";
-    if (const std::string_view why = feature_refusal(rules, seen.mainloop()); !why.empty()) return why;
+    if (const std::string_view why = feature_refusal(rules, seen); !why.empty()) return why;
     if (const std::string_view why = rules.refusal(config.tiling, seen); !why.empty()) return why;
     if (config.planes < 0 || config.planes > (rules.k_tile != nullptr ? kMostPlanes : 1))
       return "the family cannot fill so many planes";
+    if (const std::string_view why = grouping_refusal(config); !why.empty()) return why;
+    if (const std::string_view why = invariance_refusal(config, seen); !why.empty()) return why;
     if (problem_.split_k && config.splits() > *problem_.split_k)
       return "it splits K more often than split_k allows";
-    if (config.splits() > 1 && split_count(ceil_div(seen.k, rules.k_tile(config.tiling, seen)),
-                                           config.splits()) != config.splits()) {
+    if (config.splits() > 1 && seen.grouping != Grouping::summed_pairs &&
+        split_count(ceil_div(seen.k, rules.k_tile(config.tiling, seen)), config.splits()) !=
+            config.splits()) {
       return "a split of K would be empty";
     }
     if (config.repack && reads_any_layout(device_)) return "the device reads any layout as it is";
@@ -114,6 +155,7 @@ class Planner {
   const Problem& problem_;
   const Device& device_;
   std::span<const Config> fused_;
+  std::string_view invariant_backend_;
 };
 
 }  // namespace
@@ -125,6 +167,12 @@ std::string_view name_of(PlanSource source) {
     case PlanSource::forced: break;
   }
   return "forced";
+}
+
+bool can_serve(const Problem& problem, const Device& device) {
+  const DelayForks delay;
+  const std::vector<Candidate> candidates = Planner(problem, device, {}).rank();
+  return !candidates.empty() && candidates.front().refusal.empty();
 }
 
 Plan plan(const Problem& problem, const Device& device, const TuningTable& table,

@@ -5,9 +5,11 @@
 
 #include "matmux/device/common/hooks.hpp"
 #include "matmux/pack.hpp"
+#include "plan/groups.hpp"
 #include "plan/packing.hpp"
 #include "plan/validate.hpp"
 #include "support/fail.hpp"
+#include "support/text.hpp"
 
 namespace matmux {
 namespace {
@@ -39,7 +41,7 @@ void check_shapes(const ConstView& c, const ConstView& a, const ConstView& b, bo
   if (c.rows != a.rows || c.cols != cols) {
     fail(ErrorKind::argument,
          "matmul: c must be ({},{}), as a is ({},{}) and b is ({},{}){}, but it is ({},{})", a.rows, cols,
-         a.rows, a.cols, b.rows, b.cols, is_gated ? " under swiglu" : "", c.rows, c.cols);
+         a.rows, a.cols, b.rows, b.cols, is_gated ? " under a gated activation" : "", c.rows, c.cols);
   }
 }
 
@@ -129,7 +131,52 @@ void note_packed(Problem& problem, const ConstView& b, const Options& options) {
   problem.b.type = decoding_for(b.packed, problem.a.type).type;
 }
 
+/// Works out how the operands' matrices go together.
+void note_grouping(Problem& problem, const ConstView& c, const ConstView& a, const ConstView& b,
+                   const Options& options) {
+  if (options.offsets && options.counts)
+    fail(ErrorKind::argument, "matmul: it takes offsets or counts, but both were given");
+  const std::int64_t groups = options.offsets ? b.batch : c.batch, batch = options.offsets ? 1 : c.batch;
+  if (const std::optional<Indices>& sizes = options.offsets ? options.offsets : options.counts) {
+    const std::string_view name = options.offsets ? "offsets" : "counts";
+    require_addressable("matmul", name, *sizes);
+    Argument{"matmul", name, words_of(*sizes)}.require_shape(1, groups);
+  }
+  const auto require = [](std::string_view name, const std::optional<ConstView>& view,
+                          std::int64_t matrices) {
+    if (view) Argument{"matmul", name, *view}.require_batch_or_one(matrices);
+  };
+  Argument{"matmul", "c", c}.require_batch(batch);
+  require("a", a, batch);
+  require("b", b, groups);
+  require("scale_a", options.scale_a.tensor, batch);
+  require("scale_b", options.scale_b.tensor, groups);
+  require("bias", options.bias, groups);
+  require("residual", options.residual, batch);
+  require("out_scale", options.out_scale.tensor, 1);
+  for (const NamedView& buffer : options.buffers) require(buffer.name, buffer.view, 1);
+  problem.grouping = options.offsets  ? Grouping::offsets
+                     : options.counts ? Grouping::counts
+                     : batch != 1     ? Grouping::batched
+                                      : Grouping::none;
+  problem.groups = groups;
+  problem.batch = batch;
+}
+
+bool is_always_batch_invariant() {
+  static const bool is_set = environment("MATMUX_BATCH_INVARIANT") == "1";
+  return is_set;
+}
+
 }  // namespace
+
+Problem Problem::grouped(Grouping how, std::int64_t count) const {
+  Problem problem = *this;
+  problem.grouping = how;
+  problem.groups = count;
+  problem.batch = batches_rows(how) ? count : 1;
+  return problem;
+}
 
 Problem Problem::with(const Packing& weight) const {
   if (!weight.is_packed()) return *this;
@@ -141,7 +188,13 @@ Problem Problem::with(const Packing& weight) const {
 
 Problem Problem::packed(std::int64_t m, std::int64_t n, std::int64_t k, DType input, const EpilogueOps& ops,
                         bool b_is_k_by_n) {
-  Problem problem{.m = m, .n = n, .k = k, .a = {input}, .b = {input}, .ops = ops};
+  Problem problem{.m = m,
+                  .n = n,
+                  .k = k,
+                  .a = {input},
+                  .b = {input},
+                  .ops = ops,
+                  .batch_invariant = is_always_batch_invariant()};
   validate(problem, "plan");
   problem.a.layout = layout_of({nullptr, input, m, k});
   problem.b.layout =
@@ -152,38 +205,49 @@ Problem Problem::packed(std::int64_t m, std::int64_t n, std::int64_t k, DType in
   return problem;
 }
 
-Problem Problem::of(const ConstView& c, const ConstView& a, const ConstView& b, const Options& options,
-                    const HookForms& lambdas) {
+Problem describe_product(std::string_view operation, const ConstView& c, const ConstView& a,
+                         const ConstView& b, const Options& options, const HookForms& lambdas) {
   Problem problem{.m = a.rows,
                   .n = b.cols,
                   .k = a.cols,
+                  .a = {a.type, layout_of(a)},
+                  .b = {b.type, layout_of(b.transposed())},
                   .fast_accum = options.fast_accum,
                   .tf32 = options.tf32,
-                  .ops = {.out = c.type, .activation = options.activation},
+                  .ops = {.out = c.type,
+                          .activation = options.activation,
+                          .has_limit = options.limit.has_value(),
+                          .interleaved = options.interleaved},
                   .hooks = hooks_of(options, lambdas),
                   .split_k = options.split_k,
-                  .config = options.config};
+                  .config = options.config,
+                  .batch_invariant = options.batch_invariant || is_always_batch_invariant()};
+  if (options.limit && !(*options.limit >= 0))
+    fail(ErrorKind::argument, "{}: limit must not be negative, but it is {}", operation, *options.limit);
+  check_shapes(c, a, b, problem.is_gated());
+  note_alignment(problem, problem.hooks.has_sink ? ConstView{nullptr, DType::f32, c.rows, c.cols} : c);
+  note_epilogue(problem, c, a, b, options);
+  if (b.is_packed()) note_packed(problem, b, options);
+  return problem;
+}
+
+Problem Problem::of(const ConstView& c, const ConstView& a, const ConstView& b, const Options& options,
+                    const HookForms& lambdas) {
   // With a sink, c only gives the shape.
-  const Argument output{"matmul", "c", problem.hooks.has_sink ? ConstView{} : c};
-  output.require_addressable();
+  const Argument output{"matmul", "c", lambdas.has_sink || !options.sink.empty() ? ConstView{} : c};
+  output.require_addressable(Takes::batch);
   output.require_distinct_elements();
   const auto check_input = [&](std::string_view name, const ConstView& view) {
     const Argument input{"matmul", name, view};
-    input.require_addressable(&view == &b ? Takes::batch_or_packed : Takes::matrix);
-    input.require_batch(1);
+    input.require_addressable(&view == &b ? Takes::batch_or_packed : Takes::batch);
     if (!options.residual || &view != &*options.residual || !is_same(view, c))
       output.require_apart_from(input);
   };
   check_input("a", a);
   check_input("b", b);
   for_each_view(options, check_input);
-  check_shapes(c, a, b, problem.is_gated());
-
-  problem.a = {a.type, layout_of(a)};
-  problem.b = {b.type, layout_of(b.transposed())};
-  note_alignment(problem, problem.hooks.has_sink ? ConstView{nullptr, DType::f32, c.rows, c.cols} : c);
-  note_epilogue(problem, c, a, b, options);
-  if (b.is_packed()) note_packed(problem, b, options);
+  Problem problem = describe_product("matmul", c, a, b, options, lambdas);
+  note_grouping(problem, c, a, b, options);
   validate(problem, "matmul");
   return problem;
 }
@@ -192,12 +256,16 @@ std::string describe(const Problem& p) {
   std::string text = fmt::format("(M,N,K) = ({},{},{}), {} x {} -> {}", p.m, p.n, p.k, name_of(p.a.type),
                                  p.b.packing.is_packed() ? name_of(p.b.packing.format) : name_of(p.b.type),
                                  name_of(p.ops.out));
+  if (p.grouping != Grouping::none) text += fmt::format(", {} groups ({})", p.groups, name_of(p.grouping));
   const std::pair<bool, std::string_view> features[] = {
       {p.block_scaled(), "block scales"},
       {p.ops.token_scale, "token scales"},
       {p.ops.channel_scale, "channel scales"},
       {p.ops.has_bias, "bias"},
       {p.ops.activation != Activation::none, name_of(p.ops.activation)},
+      {p.ops.has_limit, "limit"},
+      {p.ops.interleaved, "interleaved"},
+      {p.batch_invariant, "batch_invariant"},
       {p.ops.has_residual, "residual"},
       {p.mainloop().fast_accum, "fast_accum"},
       {p.mainloop().tf32, "tf32"},

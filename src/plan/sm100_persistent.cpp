@@ -167,7 +167,7 @@ FamilyRules sm100_persistent_rules() {
           .backend = "sm100",
           .source = {"sm100/persistent.cuh", "sm100::Persistent"},
           .runs_on = runs_on,
-          .features = {Feature::block_scales, Feature::gated},
+          .features = {Feature::block_scales, Feature::gated, Feature::limit},
           .catalogue = make_catalogue(),
           .refusal = refusal,
           .store = store_for,

@@ -1,7 +1,9 @@
 #include <algorithm>
+#include <cmath>
 
 #include "matmux/device/sm80/params.hpp"
 #include "plan/family.hpp"
+#include "plan/groups.hpp"
 
 namespace matmux {
 namespace {
@@ -16,7 +18,7 @@ std::int64_t k_tile(const Tiling& t, const Problem& p) {
 }
 
 std::int64_t tiles(const Config& config, const Problem& p) {
-  return ceil_div(p.m, config.tiling.m) * ceil_div(p.n, config.tiling.n) * std::max(config.planes, 1);
+  return most_tile_rows(p, config.tiling.m) * ceil_div(p.n, config.tiling.n) * std::max(config.planes, 1);
 }
 
 std::string_view refusal(const Tiling& t, const Problem& p) {
@@ -30,6 +32,14 @@ std::string_view refusal(const Tiling& t, const Problem& p) {
     return "so shallow a step decodes every word twice";
   if (t.m == 128 && p.block_scaled()) return "the scaled sums do not fit in registers";
   return {};
+}
+
+/// Without a split, every tiling adds K's products one after another. But block scales multiply each step's
+/// sum.
+std::string_view invariance_refusal(const Config& config, const Problem& p) {
+  if (config.splits() > 1) return "a batch-invariant sum is not split";
+  return p.block_scaled() && config.tiling.k != 64 ? "batch invariance applies block scales every 64 bytes"
+                                                   : "";
 }
 
 Schedule schedule(const Config& config, const Problem& p, const Device& /*device*/) {
@@ -61,7 +71,8 @@ double estimate_us(const Config& config, const Schedule& schedule, const Problem
   };
   const double work_us =
       barrier_us + std::max(t.m * t.n * depth / products_per_us, load_us(p.a, t.m) + load_us(p.b, t.n));
-  const auto waves = double(ceil_div(tiles(config, p), device.units));
+  const auto waves = std::ceil(likely_tile_rows(p, t.m) * double(ceil_div(p.n, t.n)) *
+                               std::max(config.planes, 1) / device.units);
   const double sharers = std::min(waves, t.m == 128 ? 1.0 : 3.0);
   return launch_us +
          waves * (double(schedule.split_depth) / depth + 3) * std::max(work_us, latency_us / sharers);
@@ -76,11 +87,13 @@ FamilyRules sm80_general_rules() {
           .backend = "sm80",
           .source = {"sm80/general.cuh", "sm80::General"},
           .runs_on = runs_on,
-          .features = {Feature::block_scales, Feature::gated, Feature::packed_weights, Feature::mixed_types},
+          .features = {Feature::block_scales, Feature::gated, Feature::packed_weights, Feature::mixed_types,
+                       Feature::limit, Feature::interleaved, Feature::groups},
           .catalogue = {std::begin(kTilings), std::end(kTilings)},
           .refusal = refusal,
           .blocks_per_unit = 3,
           .k_tile = k_tile,
+          .invariance_refusal = invariance_refusal,
           .schedule = schedule,
           .estimate_us = estimate_us};
 }

@@ -61,11 +61,42 @@ std::string_view shape_refusal(const Tiling& t, DType input) {
   return t.blocks_per_sm == 1 || t.blocks_per_sm == 2 ? "" : "an SM takes one or two blocks";
 }
 
+std::string_view grouping_refusal(const Tiling& t, const Problem& p) {
+  if (p.grouping == Grouping::gathered) {
+    if (t.cluster_n > 1) return "gathered rows cannot be multicast";
+    if (p.a.layout != Layout::k_major || p.k >= 1 << 28)
+      return "gathered rows must be K-major, and under 2^28 long";
+    if (p.b.block_scaled && !p.a.block_scaled && !p.mainloop().decodes_b())
+      return "gathered rows must bring block scales if b has them";
+  }
+  if (lists_tiles(p.grouping) && !batches_rows(p.grouping) && p.a.layout != Layout::k_major)
+    return "a group may start at any row, so a must be K-major";
+  if (goes_by_pairs(p.grouping) && (!t.swap || t.m != 8 || t.cluster_m * t.cluster_n > 1))
+    return "a pair has one row, so its tile is swapped, 8 high, and shares nothing";
+  if (p.grouping == Grouping::summed_pairs && t.split_k > p.top_k) return "a split would have no pair";
+  return {};
+}
+
 }  // namespace
+
+std::string_view invariance_refusal(const Config& config, const Problem& p) {
+  // Decoding takes the SMs' time, so a narrow weight needs twice the blocks that its rows would give.
+  constexpr std::int64_t widest_split = 132 * kMmaRows, shallowest_split = 1024;
+  const bool is_split = p.mainloop().decodes_b() && p.grouping == Grouping::none && p.n <= widest_split &&
+                        p.k >= shallowest_split;
+  const Tiling& t = config.tiling;
+  if (config.planes > 1 || t.slices > 1) return "a batch-invariant sum takes neither planes nor slices";
+  if (is_split)
+    return t.split_k == 2 && t.k == 2 * kBlockBytes
+               ? ""
+               : "batch invariance cuts this K in two, at a multiple of 256 bytes";
+  return t.split_k == 1 ? "" : "batch invariance does not split this K";
+}
 
 std::string_view common_refusal(const Tiling& t, const Problem& p) {
   if (const std::string_view why = operand_refusal(p); !why.empty()) return why;
   if (const std::string_view why = shape_refusal(t, p.a.type); !why.empty()) return why;
+  if (const std::string_view why = grouping_refusal(t, p); !why.empty()) return why;
   const bool decodes = p.mainloop().decodes_b();
   if (!decodes && t.slices != 1) return "only a b that is decoded takes slices";
   if (const std::string_view why = decodes ? decoding_refusal(t, p) : ""; !why.empty()) return why;
@@ -84,7 +115,8 @@ int clusters_per_wave(const Geometry& g, const Device& device) {
 
 double estimate_us(const Config& config, const Schedule& schedule, double tail_us, const Problem& p,
                    const Device& device) {
-  if (p.mainloop().decodes_b()) return decoding_estimate_us(config, schedule, tail_us, p, device);
+  if (p.mainloop().decodes_b() || p.grouping != Grouping::none)
+    return decoding_estimate_us(config, schedule, tail_us, p, device);
   const Tiling& t = config.tiling;
   const Geometry g(t, p.mainloop());
   const std::int64_t cluster_tiles = ceil_div(p.m, t.m * t.cluster_m) *

@@ -20,7 +20,7 @@ inline TmaSchedule tma_schedule(const Tiling& t, std::int64_t blocks, int box_n,
   return {.a_lines = box_m(t, p),
           .b_lines = box_n,
           .a_box = box_m(t, p) / t.cluster_n,
-          .b_box = box_n / t.cluster_m / (p.is_gated() ? 2 : 1),
+          .b_box = box_n / t.cluster_m / (p.has_halves() ? 2 : 1),
           .step_us = memory_step_us({t, p.mainloop()}, blocks, box_n, device)};
 }
 
@@ -34,6 +34,9 @@ std::string_view decoding_refusal(const Tiling& t, const Problem& p);
 double decoding_estimate_us(const Config& config, const Schedule& schedule, double tail_us, const Problem& p,
                             const Device& device);
 
+/// Every tiling of both families adds K's products in the same order, unless it splits K.
+std::string_view invariance_refusal(const Config& config, const Problem& p);
+
 /// How many clusters make a wave.
 int clusters_per_wave(const Geometry& g, const Device& device);
 
@@ -43,7 +46,9 @@ double estimate_us(const Config& config, const Schedule& schedule, double tail_u
 
 /// The sums in a tile, in thousands.
 inline double tile_kilo_elements(const Tiling& t, const Schedule& schedule, const Problem& p) {
-  return double(t.swap || t.split_k == 1 ? min<std::int64_t>(t.m, p.m) : t.m) * schedule.box_n / 1e3;
+  return double(t.swap || t.split_k == 1 ? min<std::int64_t>(t.m, std::int64_t(likely_group_rows(p) + 0.5))
+                                         : t.m) *
+         schedule.box_n / 1e3;
 }
 
 }  // namespace matmux::sm90

@@ -57,19 +57,45 @@ std::vector<Tiling> make_catalogue() {
 }
 
 /// The store's buffers decide how many of these stages there are.
-std::vector<Tiling> make_decoding_catalogue() {
+std::vector<Tiling> special_catalogue(const Mainloop& loop) {
   std::vector<Tiling> tilings;
-  const auto add = [&](std::initializer_list<int> heights, int n, int cluster_n) {
-    for (const int m : heights)
-      tilings.push_back({.m = m, .n = n, .k = 256, .swap = true, .stages = 8, .cluster_n = cluster_n});
+  const auto add_swapped = [&](std::initializer_list<int> heights, int n, int cluster_n = 1) {
+    for (const int m : heights) {
+      tilings.push_back({.m = m,
+                         .n = n,
+                         .k = loop.decodes_b() ? 256 : 128,
+                         .swap = true,
+                         .stages = m < 64 ? 16 : 8,
+                         .cluster_n = cluster_n});
+    }
   };
-  add({64, 96, 128, 160, 256}, 128, 1);
-  add({128, 160, 192, 208, 256}, 128, 2);
-  add({96, 128, 160}, 192, 1);
-  add({128, 160}, 192, 2);
-  add({96, 128, 144, 160}, 256, 1);
-  add({128, 160}, 256, 2);
-  tilings.push_back({.m = 128, .n = 256, .k = 256, .swap = true, .stages = 8, .cluster_m = 2});
+  if (goes_by_pairs(loop.grouping)) return {};
+  if (loop.grouping != Grouping::none) {
+    add_swapped({8, 16, 32, 48, 64}, 256);
+    add_swapped({8, 16, 32, 48}, 128);
+  }
+  if (loop.decodes_b()) {
+    add_swapped({64, 128, 160}, 128);
+    add_swapped({128, 256}, 128, 2);
+    add_swapped({96, 128, 160}, 192);
+    add_swapped({128}, 192, 2);
+    add_swapped({80, 96, 128, 144, 160}, 256);
+    add_swapped({128}, 256, 2);
+  } else {
+    add_swapped({80, 96, 112, 144, 160}, 256);
+    add_swapped({144, 160}, 256, 2);
+    add_swapped({144, 160}, 128);
+    tilings.insert(tilings.end(), {{.m = 64, .n = 128, .k = 256, .stages = 4},
+                                   {.m = 128, .n = 128, .k = 128, .stages = 6},
+                                   {.m = 128, .n = 128, .k = 128, .stages = 6, .turns = true},
+                                   {.m = 128, .n = 192, .k = 128, .stages = 4},
+                                   {.m = 192, .n = 128, .k = 128, .stages = 4},
+                                   {.m = 256, .n = 128, .k = 128, .stages = 4},
+                                   {.m = 256, .n = 128, .k = 128, .stages = 4, .cluster_n = 2},
+                                   {.m = 128, .n = 256, .k = 128, .stages = 4},
+                                   {.m = 128, .n = 256, .k = 128, .stages = 4, .cluster_m = 2},
+                                   {.m = 128, .n = 256, .k = 128, .stages = 4, .cluster_n = 2}});
+  }
   return tilings;
 }
 
@@ -78,14 +104,14 @@ std::string_view refusal(const Tiling& t, const Problem& p) {
   if (t.split_k != 1 || t.blocks_per_sm != 1) return "the family takes neither split nor blocks";
   if (t.turns && Geometry(t, p.mainloop()).promotes)
     return "a warpgroup that promotes needs another to fill its pauses";
-  if (t.swap && p.is_gated() &&
+  if (t.swap && p.has_halves() &&
       (!Geometry(t, p.mainloop()).pairs_gate_with_up() || fastest_store(p) == Store::rows))
     return "swapped, a gate and its up meet only in a tile that is 256 wide, with a staged store";
   if (p.hooks.has_sink && fastest_store(p) == Store::staged && !t.swap &&
-      t.n % (p.is_gated() ? 32 : 16) != 0) {
+      t.n % (p.has_halves() ? 32 : 16) != 0) {
     return "a sink takes its neighbours along N from blocks of 16 columns";
   }
-  if (fastest_store(p) == Store::staged_bytes && !t.swap && t.n % (p.is_gated() ? 32 : 16) != 0)
+  if (fastest_store(p) == Store::staged_bytes && !t.swap && t.n % (p.has_halves() ? 32 : 16) != 0)
     return "TMA writes FP8 in units of 16 columns";
   if (t.stages < 2 || t.stages > kMaxStages) return "the pipeline needs from 2 to 30 stages";
   if (PersistentGeometry(t, p.mainloop(), fastest_store(p)).stages < 2)
@@ -96,7 +122,7 @@ std::string_view refusal(const Tiling& t, const Problem& p) {
 Schedule schedule(const Config& config, const Problem& p, const Device& device) {
   const Tiling& t = config.tiling;
   const PersistentGeometry g(t, p.mainloop(), fastest_store(p));
-  const std::int64_t cluster_tiles = ceil_div(p.m, t.m * t.cluster_m) * ceil_div(p.n, t.n * t.cluster_n);
+  const std::int64_t cluster_tiles = most_tile_rows(p, cluster_rows(t)) * ceil_div(p.n, t.n * t.cluster_n);
   const std::int64_t blocks =
       min<std::int64_t>(cluster_tiles, clusters_per_wave(g, device)) * g.cluster_size();
   TmaSchedule tma = tma_schedule(t, blocks, t.n, p, device);
@@ -131,11 +157,13 @@ FamilyRules sm90_persistent_rules() {
           .backend = "sm90",
           .source = {"sm90/persistent.cuh", "sm90::Persistent"},
           .runs_on = runs_on,
-          .features = {Feature::block_scales, Feature::gated, Feature::packed_weights, Feature::mixed_types},
+          .features = {Feature::block_scales, Feature::gated, Feature::packed_weights, Feature::mixed_types,
+                       Feature::limit, Feature::interleaved, Feature::groups},
           .catalogue = make_catalogue(),
-          .decoding_catalogue = make_decoding_catalogue(),
+          .special_catalogue = special_catalogue,
           .refusal = refusal,
           .store = [](const Config&, const Problem& p) { return fastest_store(p); },
+          .invariance_refusal = invariance_refusal,
           .schedule = schedule,
           .estimate_us = estimate};
 }

@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "plan/sm90.hpp"
 
 namespace matmux {
@@ -39,33 +41,42 @@ std::vector<Tiling> make_catalogue() {
   return tilings;
 }
 
-std::vector<Tiling> make_decoding_catalogue() {
+std::vector<Tiling> special_catalogue(const Mainloop& loop) {
   std::vector<Tiling> tilings;
-  const auto add = [&](Tiling tiling, std::initializer_list<int> splits) {
+  const auto add = [&](Tiling tiling, std::initializer_list<int> splits = {1}) {
     tiling.swap = true;
     for (const int split : splits) tilings.emplace_back(tiling).split_k = split;
   };
-  for (const int m : {8, 16, 32}) {
-    add({.m = m, .n = 64, .k = 512, .blocks_per_sm = 2, .slices = 2}, {1, 2, 4});
-    add({.m = m, .n = 64, .k = 1024, .slices = 4}, {1, 2});
-    add({.m = m, .n = 128, .k = 256, .blocks_per_sm = 2}, {1, 2, 3, 4, 8});
-    add({.m = m, .n = 128, .k = 512, .blocks_per_sm = 2}, {1, 2, 4});
-    add({.m = m, .n = 128, .k = 512, .slices = 2}, {1, 2, 3});
-    add({.m = m, .n = 192, .k = 256}, {1, 2, 5});
-    add({.m = m, .n = 256, .k = 256}, {1, 2, 5});
-    add({.m = m, .n = 256, .k = 256, .blocks_per_sm = 2}, {1, 2, 4});
+  if (goes_by_pairs(loop.grouping)) {
+    add({.m = 8, .n = 64, .k = 512, .blocks_per_sm = 2, .slices = loop.decodes_b() ? 2 : 1}, {1, 2, 4, 8});
+    add({.m = 8, .n = 128, .k = 256, .blocks_per_sm = 2}, {1, 2, 4, 8});
+    add({.m = 8, .n = 192, .k = 256}, {1, 2, 4, 8});
+    add({.m = 8, .n = 256, .k = 256}, {1, 2, 4, 8});
+    add({.m = 8, .n = 256, .k = loop.decodes_b() ? 256 : 128, .blocks_per_sm = 2}, {1, 2, 4, 8});
+  } else if (loop.grouping != Grouping::none) {
+    for (const int m : {8, 16, 32, 64}) {
+      if (!loop.decodes_b()) add({.m = m, .n = 64, .k = 256, .blocks_per_sm = 2});
+      add({.m = m, .n = 128, .k = loop.decodes_b() ? 256 : 128, .blocks_per_sm = 2});
+      if (loop.decodes_b()) add({.m = m, .n = 256, .k = 256, .blocks_per_sm = 2});
+      if (loop.decodes_b()) add({.m = m, .n = 256, .k = 256});
+    }
+  } else {
+    for (const int m : {8, 16, 32}) {
+      add({.m = m, .n = 64, .k = 512, .blocks_per_sm = 2, .slices = 2}, {1, 2, 4});
+      add({.m = m, .n = 128, .k = 256, .blocks_per_sm = 2}, {1, 2, 8});
+      add({.m = m, .n = 128, .k = 512, .blocks_per_sm = 2}, {2});
+      add({.m = m, .n = 192, .k = 256}, {1, 2, 3, 5});
+      add({.m = m, .n = 256, .k = 256}, {1, 2});
+    }
+    for (const int m : {64, 128}) {
+      add({.m = m, .n = 64, .k = 256}, {1, 2});
+      add({.m = m, .n = 128, .k = 256}, {1, 2, 3});
+      add({.m = m, .n = 192, .k = 256}, {1, 2, 5});
+      add({.m = m, .n = 256, .k = 256}, {1, 2});
+    }
+    add({.m = 64, .n = 64, .k = 256, .blocks_per_sm = 2}, {1, 2, 4});
+    add({.m = 256, .n = 128, .k = 256}, {2});
   }
-  for (const int m : {64, 128}) {
-    add({.m = m, .n = 64, .k = 512, .slices = 2}, {1, 2});
-    add({.m = m, .n = 64, .k = 512, .cluster_n = 2, .slices = 2}, {1});
-    add({.m = m, .n = 64, .k = 256}, {1, 2});
-    add({.m = m, .n = 128, .k = 256}, {1, 2, 3, 4});
-    add({.m = m, .n = 192, .k = 256}, {1, 2, 3, 4, 5});
-    add({.m = m, .n = 256, .k = 256}, {1, 2, 5, 6});
-  }
-  add({.m = 64, .n = 128, .k = 512, .slices = 2}, {1, 2, 3});
-  add({.m = 64, .n = 64, .k = 256, .blocks_per_sm = 2}, {1, 2, 4});
-  add({.m = 256, .n = 128, .k = 256}, {1, 2, 3});
   return tilings;
 }
 
@@ -75,7 +86,7 @@ std::string_view refusal(const Tiling& t, const Problem& p) {
   if (t.turns) return "a block has one tile, so its warpgroups cannot take turns";
   const SkinnyGeometry g(t, p.mainloop());
   if (g.data_bytes(t.n, 2) > g.data_budget()) return "two stages do not fit in shared memory";
-  if (double(ceil_div(p.m, t.m) + t.cluster_m) * double(ceil_div(p.n, t.n) + t.cluster_n) * t.split_k >
+  if (double(most_tile_rows(p, t.m) + t.cluster_m) * double(ceil_div(p.n, t.n) + t.cluster_n) * t.split_k >
       0x1p30) {
     return "the grid would have too many blocks";
   }
@@ -87,15 +98,20 @@ Schedule schedule(const Config& config, const Problem& p, const Device& device) 
   const Tiling& t = config.tiling;
   const SkinnyGeometry g(t, p.mainloop());
   const std::int64_t clusters = clusters_per_wave(g, device);
-  const std::int64_t tile_rows = ceil_div(p.m, t.m * t.cluster_m) * max(config.planes, 1);
+  const int planes = max(config.planes, 1);
+  const std::int64_t tile_rows = std::llround(likely_tile_rows(p, cluster_rows(t))) * planes;
   const std::int64_t waves = ceil_div(tile_rows * ceil_div(p.n, t.n * t.cluster_n), clusters);
   const std::int64_t even_share = ceil_div(p.n, waves * clusters / tile_rows * t.cluster_n);
   const bool is_flexible = t.swap && p.b.layout == Layout::k_major;
   const int box =
       is_flexible ? static_cast<int>(round_up(even_share, box_unit_of_b(p) * t.cluster_m * g.halves)) : t.n;
-  const std::int64_t depth = split_depth(config, step_depth(t, p), p);
-  const auto stages = static_cast<int>(min<std::int64_t>(g.most_stages(box), depth / step_depth(t, p)));
-  const std::int64_t blocks = tile_rows * ceil_div(p.n, box * t.cluster_n) * g.cluster_size();
+  const bool splits_pairs = p.grouping == Grouping::summed_pairs;
+  const std::int64_t depth =
+      splits_pairs ? round_up(p.k, step_depth(t, p)) : split_depth(config, step_depth(t, p), p);
+  const std::int64_t steps = depth / step_depth(t, p) * (splits_pairs ? ceil_div(p.top_k, t.split_k) : 1);
+  const auto stages = static_cast<int>(min<std::int64_t>(g.most_stages(box), steps));
+  const std::int64_t blocks =
+      most_tile_rows(p, cluster_rows(t)) * planes * ceil_div(p.n, box * t.cluster_n) * g.cluster_size();
   return {.blocks = blocks,
           .threads = g.threads(),
           .shared_bytes = g.data_bytes(box, stages) + kBarrierBytes,
@@ -127,11 +143,13 @@ FamilyRules sm90_skinny_rules() {
           .backend = "sm90",
           .source = {"sm90/skinny.cuh", "sm90::Skinny"},
           .runs_on = runs_on,
-          .features = {Feature::block_scales, Feature::gated, Feature::packed_weights, Feature::mixed_types},
+          .features = {Feature::block_scales, Feature::gated, Feature::packed_weights, Feature::mixed_types,
+                       Feature::limit, Feature::interleaved, Feature::groups, Feature::pairs},
           .catalogue = make_catalogue(),
-          .decoding_catalogue = make_decoding_catalogue(),
+          .special_catalogue = special_catalogue,
           .refusal = refusal,
           .k_tile = step_depth,
+          .invariance_refusal = invariance_refusal,
           .schedule = schedule,
           .estimate_us = estimate};
 }

@@ -25,11 +25,12 @@ std::string_view operand_refusal(const Problem& p) {
       return "TMA needs a contiguous axis, and addresses and strides that are multiples of 16 bytes";
     }
   }
-  if (p.is_gated() && p.b.layout == Layout::mn_major && p.c_cols() % 8 != 0)
+  if (p.has_halves() && p.b.layout == Layout::mn_major && p.c_cols() % 8 != 0)
     return "the second half of b is not aligned for TMA";
-  if (p.is_gated() && p.block_scaled() && p.c_cols() % kScaleBlock != 0)
+  if (p.has_halves() && p.block_scaled() && p.c_cols() % kScaleBlock != 0)
     return "the second half of b starts inside a block of scales";
-  if (std::max({p.m, p.n, p.k}) > largest_extent || p.m * p.n > largest_output) {
+  if (std::max({p.m, p.n, p.k}) > largest_extent ||
+      double(p.batch) * double(p.m * p.n) > double(largest_output)) {
     return "the problem is too large for 32-bit tile coordinates";
   }
   return {};
@@ -44,7 +45,7 @@ int raster_group(const Tiling& t, const Problem& p) {
 
 Store fastest_store(const Problem& p) {
   const EpilogueOps& ops = p.ops;
-  if (p.hooks.are_compiled && !ops.are_linear()) return Store::rows;
+  if (ops.interleaved || (p.hooks.are_compiled && !ops.are_linear())) return Store::rows;
   if (p.hooks.has_sink) return ops.vectorized && !ops.has_residual ? Store::staged : Store::rows;
   // TMA writes whole units of 16 bytes.
   const int size = size_of(ops.out);

@@ -3,6 +3,7 @@
 
 #include "matmux/device/sm90_sm100/geometry.hpp"
 #include "plan/family.hpp"
+#include "plan/groups.hpp"
 
 namespace matmux::sm90_sm100 {
 

@@ -6,6 +6,7 @@
 
 #include "matmux/pack.hpp"
 #include "matmux/plan.hpp"
+#include "plan/groups.hpp"
 #include "support/fail.hpp"
 #include "support/text.hpp"
 
@@ -16,6 +17,7 @@ std::string text_of(bool flag) { return flag ? "true" : "false"; }
 std::string text_of(int number) { return std::to_string(number); }
 std::string text_of(DType type) { return fmt::format("DType::{}", name_of(type)); }
 std::string text_of(Activation activation) { return fmt::format("Activation::{}", name_of(activation)); }
+std::string text_of(Grouping grouping) { return fmt::format("Grouping::{}", name_of(grouping)); }
 
 /// Defines text_of() for an enumeration, whose names must be listed in their order.
 #define MATMUX_ENUMERATORS(Enum, ...)                                                        \
@@ -43,9 +45,9 @@ std::string initialiser(std::string_view type, std::string_view names, const Val
 MATMUX_FIELDS(Tiling, m, n, k, swap, stages, cluster_m, cluster_n, split_k, blocks_per_sm, turns, slices)
 MATMUX_FIELDS(Packing, format, scale_depth, scale_type, has_zeros)
 MATMUX_FIELDS(Operand, type, layout, block_scaled, packing)
-MATMUX_FIELDS(Mainloop, a, b, gated, fast_accum, tf32)
+MATMUX_FIELDS(Mainloop, a, b, gated, fast_accum, tf32, grouping)
 MATMUX_FIELDS(EpilogueOps, out, token_scale, channel_scale, has_bias, bias, activation, has_residual,
-              residual, has_out_scale, vectorized)
+              residual, has_out_scale, vectorized, has_limit, interleaved)
 MATMUX_FIELDS(KernelSpec, tiling, loop, store, epilogue, specialization)
 MATMUX_FIELDS(Quantization, in, out, granularity, is_static, normalizes, norm_weight, adds_residual, residual,
               is_aligned)
@@ -72,7 +74,7 @@ std::string describe(const KernelSpec& spec) { return text_of(spec); }
 std::string tuning_kind(const Mainloop& loop) {
   // Layouts, gates and TF32 are left out: a config that they rule out is passed over, and the rest keep their
   // order.
-  [[maybe_unused]] const auto& [a, b, gated, fast_accum, tf32] = loop;
+  [[maybe_unused]] const auto& [a, b, gated, fast_accum, tf32, grouping] = loop;
   [[maybe_unused]] const auto& [type, layout, block_scaled, packing] = b;
   [[maybe_unused]] const auto& [format, scale_depth, scale_type, has_zeros] = packing;
   std::string kind(name_of(a.type));
@@ -80,6 +82,7 @@ std::string tuning_kind(const Mainloop& loop) {
   if (format == Format::int4 && scale_depth != kUnitDepth) kind += fmt::format("-g{}", scale_depth);
   if (loop.block_scaled()) kind += "-block";
   if (fast_accum) kind += "-fast_accum";
+  if (grouping != Grouping::none) kind.append("-").append(name_of(grouping));
   return kind;
 }
 

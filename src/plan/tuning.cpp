@@ -1,5 +1,6 @@
 #include "matmux/tuning.hpp"
 
+#include "plan/groups.hpp"
 #include "plan/spec_text.hpp"
 #include "support/embedded.hpp"
 #include "support/text.hpp"
@@ -18,10 +19,14 @@ DType twin_of(DType type) {
 
 }  // namespace
 
-std::string TuningRow::kind_of(const Problem& problem) { return tuning_kind(problem.mainloop()); }
+std::string TuningRow::kind_of(const Problem& problem) {
+  const std::string kind = tuning_kind(problem.mainloop());
+  return problem.grouping == Grouping::none ? kind : kind + "-e" + std::to_string(problem.groups);
+}
 
 bool TuningRow::covers(const Problem& p, const Device& on) const {
-  if (n != p.n || k != p.k || p.m < m_min || m_max < p.m || !equal_ignoring_case(device, on.name))
+  if (n != p.n || k != p.k || tuned_m(p) < m_min || m_max < tuned_m(p) ||
+      !equal_ignoring_case(device, on.name))
     return false;
   Problem twin = p;
   twin.a.type = twin_of(p.a.type);

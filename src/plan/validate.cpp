@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "matmux/pack.hpp"
+#include "plan/groups.hpp"
 #include "plan/overlap.hpp"
 #include "support/fail.hpp"
 
@@ -21,7 +22,8 @@ ScaleForm form_of(const Scale& scale, std::string_view name, Shape per_line, std
                   Shape per_block, std::string_view block) {
   if (!scale.tensor) return ScaleForm::tensor;
   const Shape shape{scale.tensor->rows, scale.tensor->cols};
-  if (shape == Shape{1, 1}) return ScaleForm::tensor;
+  // One number for each matrix of a batch is read as a line's is, with a stride of zero.
+  if (shape == Shape{1, 1}) return scale.tensor->batch > 1 ? ScaleForm::line : ScaleForm::tensor;
   if (shape == per_line) return ScaleForm::line;
   if (shape == per_block) return ScaleForm::block;
   fail(ErrorKind::argument,
@@ -71,7 +73,29 @@ void validate_types(const Problem& p, std::string_view operation) {
   }
 }
 
+void validate_groups(const Problem& p, std::string_view operation) {
+  constexpr int smallest_tile = 8;
+  if (std::min(p.groups, p.batch) < 0 || std::max(p.groups, p.batch) > kMaxExtent ||
+      double(most_tile_rows(p, smallest_tile)) * double(ceil_div(p.n, smallest_tile)) > double(kMaxExtent)) {
+    fail(ErrorKind::argument,
+         "{}: all the groups together may have {} tiles of {} by {}, but there are {} groups and (M,N) is "
+         "({},{})",
+         operation, kMaxExtent, smallest_tile, smallest_tile, p.groups, p.m, p.n);
+  }
+  if (p.hooks.are_compiled || ((p.hooks.has_map || p.hooks.has_sink) && p.grouping != Grouping::offsets)) {
+    fail(ErrorKind::argument, "{}: a batch takes no hooks, and offsets take them only as source text",
+         operation);
+  }
+}
+
 }  // namespace
+
+void require_addressable(std::string_view operation, std::string_view name, const Indices& indices) {
+  if (indices.is_64_bit && reinterpret_cast<std::uintptr_t>(indices.data) % 8 != 0)
+    fail(ErrorKind::argument, "{}: {} must be aligned to its 8-byte elements, but it is at {}", operation,
+         name, indices.data);
+  Argument{operation, name, words_of(indices)}.require_addressable();
+}
 
 void Argument::require_addressable(Takes takes) const {
   if (takes == Takes::matrix) require_batch(1);
@@ -120,6 +144,10 @@ void Argument::require_batch(std::int64_t batch) const {
          view.batch);
 }
 
+void Argument::require_batch_or_one(std::int64_t batch) const {
+  if (view.batch != 1) require_batch(batch);
+}
+
 void Argument::require_shape(std::int64_t rows, std::int64_t cols) const {
   if (view.rows != rows || view.cols != cols) {
     fail(ErrorKind::argument, "{}: {} must be ({},{}), but it is ({},{})", operation, name, rows, cols,
@@ -163,9 +191,14 @@ void validate(const Problem& p, std::string_view operation) {
          kMaxIntegerK, p.k);
   }
   if (p.is_gated() && p.n % 2 != 0) {
-    fail(ErrorKind::argument, "{}: swiglu needs an even N, for the gate and up halves, but N is {}",
-         operation, p.n);
+    fail(ErrorKind::argument, "{}: {} needs an even N, for the gates and the ups, but N is {}", operation,
+         name_of(p.ops.activation), p.n);
   }
+  if (!p.is_gated() && (p.ops.has_limit || p.ops.interleaved)) {
+    fail(ErrorKind::argument, "{}: {} goes with a gated activation, but the activation is {}", operation,
+         p.ops.has_limit ? "limit" : "interleaved", name_of(p.ops.activation));
+  }
+  if (p.grouping != Grouping::none) validate_groups(p, operation);
   if (p.split_k && *p.split_k < 1)
     fail(ErrorKind::argument, "{}: split_k must be at least 1, but it is {}", operation, *p.split_k);
 }
@@ -175,6 +208,8 @@ bool has_rows_aligned_to(const ConstView& view, std::int64_t bytes) {
   // A stride along an extent of 1 means nothing.
   if ((view.cols > 1 && view.col_stride != 1) || reinterpret_cast<std::uintptr_t>(view.data) % bytes != 0)
     return false;
+  const std::int64_t batch_pitch = view.batch > 1 ? view.batch_stride * size_of(view.type) : 0;
+  if (batch_pitch < 0 || batch_pitch % bytes != 0 || batch_pitch > kLargestAlignedPitch) return false;
   if (view.rows == 1) return true;
   const std::int64_t pitch = view.row_stride * size_of(view.type);
   return view.row_stride >= view.cols && pitch % bytes == 0 && pitch <= kLargestAlignedPitch;

@@ -31,6 +31,12 @@ NumberFormat format_of(DType type) {
 
 double silu(double x) { return x / (1 + std::exp(-x)); }
 
+Expected product(const Expected& gate, const Expected& up) {
+  const double largest_up = std::abs(up.value) + 0x1p-8 * up.magnitude;
+  return {gate.value * up.value, gate.magnitude * largest_up + std::abs(gate.value) * up.magnitude,
+          gate.terms * largest_up + std::abs(gate.value) * up.terms};
+}
+
 }  // namespace
 
 double element(const ConstView& host, std::int64_t row, std::int64_t col) {
@@ -51,6 +57,10 @@ Expected Expected::times(double factor) const {
 }
 Expected Expected::plus(double term) const { return {value + term, magnitude, terms + std::abs(term)}; }
 
+Expected Expected::clamped(double least, double greatest) const {
+  return {std::clamp(value, least, greatest), magnitude, terms};
+}
+
 Expected Expected::activated(Activation activation, const Expected& up) const {
   constexpr double steepest = 1.13;  // of all the activations
   const auto of = [&](double y) { return Expected{y, steepest * magnitude, steepest * terms}; };
@@ -62,13 +72,11 @@ Expected Expected::activated(Activation activation, const Expected& up) const {
       return of(
           value / 2 *
           (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (value + 0.044715 * value * value * value))));
-    case Activation::swiglu: {
-      const Expected gate = of(silu(value));
-      const double largest_up = std::abs(up.value) + 0x1p-8 * up.magnitude;
-      return {gate.value * up.value, gate.magnitude * largest_up + std::abs(gate.value) * up.magnitude,
-              gate.terms * largest_up + std::abs(gate.value) * up.terms};
-    }
     case Activation::silu: return of(silu(value));
+    case Activation::swiglu: return product(activated(Activation::silu, {}), up);
+    case Activation::geglu: return product(activated(Activation::gelu, {}), up);
+    case Activation::geglu_tanh: return product(activated(Activation::gelu_tanh, {}), up);
+    case Activation::swiglu_oai: return product(of(silu(1.702 * value) / 1.702), up.plus(1));
   }
   return *this;
 }
@@ -94,6 +102,8 @@ Tolerance Tolerance::rounding(const Problem& p, bool short_accumulator, bool tru
   // Only an INT4 weight can have more bits than the type that it is decoded to.
   if (p.b.packing.format == Format::int4 && p.b.type != DType::f32)
     accumulation += p.b.type == DType::bf16 ? 0x1p-8 : 0x1p-11;
+  if (loop.decodes_b() && p.b.block_scaled && p.a.type == DType::bf16)
+    accumulation += 0x1p-8;  // and so can a scaled one
   return {p.ops.out, accumulation};
 }
 

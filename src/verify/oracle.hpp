@@ -26,7 +26,8 @@ struct Expected {
 
   [[nodiscard]] Expected times(double factor) const;
   [[nodiscard]] Expected plus(double term) const;
-  /// `up` counts only under swiglu.
+  [[nodiscard]] Expected clamped(double least, double greatest) const;
+  /// `up` counts only under a gated activation.
   [[nodiscard]] Expected activated(Activation activation, const Expected& up) const;
 };
 

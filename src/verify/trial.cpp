@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 #include "support/parallel.hpp"
 #include "verify/random_codes.hpp"
@@ -14,6 +15,32 @@ constexpr float kIntegerSpread = 48;  // of normal INT8 values
 
 }  // namespace
 
+MirroredMatrix draw_matrix(const Context& context, DType type, std::int64_t rows, std::int64_t cols,
+                           Values values, std::mt19937& random, const Placement& placement,
+                           std::int64_t guard_bytes) {
+  std::normal_distribution<float> normal(0, type == DType::i8 ? kIntegerSpread : 1);
+  std::uniform_int_distribution<int> integer(-3, 3);
+  MirroredMatrix drawn(context, type, rows, cols, placement, guard_bytes);
+  drawn.fill([&](std::int64_t, std::int64_t) {
+    return values == Values::normal ? normal(random) : static_cast<float>(integer(random));
+  });
+  return drawn;
+}
+
+float draw_scale_near(float size, Values values, std::mt19937& random) {
+  const float exponent = std::uniform_real_distribution<float>(-1.5, 1.5)(random);
+  return size * std::exp2(values == Values::normal ? exponent : std::round(exponent));
+}
+
+Tolerance tolerance_for(const Case& spec, const Problem& problem, const Device& device) {
+  const bool is_exact = spec.values == Values::small_integers &&
+                        (spec.activation == Activation::none || spec.activation == Activation::relu);
+  const bool is_hopper =
+      device.architecture == 90 && !(problem.config && backend_of(problem.config->family) != "sm90");
+  return is_exact ? Tolerance::exact(spec.c_type)
+                  : Tolerance::rounding(problem, is_hopper, device.platform == Platform::metal);
+}
+
 Trial::Trial(const Context& context, const Case& spec)
     : context_(context),
       spec_(spec),
@@ -23,8 +50,7 @@ Trial::Trial(const Context& context, const Case& spec)
              ? MirroredMatrix(context, spec.packing.format == Format::lossless ? DType::bf16 : DType::f32,
                               spec.k, spec.n, {.transposed = true})
              : draw(spec.b_type, spec.k, spec.n, spec.b)),
-      c_(context, spec.c_type, spec.m, spec.activation == Activation::swiglu ? spec.n / 2 : spec.n, spec.c,
-         kGuardBytes) {
+      c_(context, spec.c_type, spec.m, is_gated(spec.activation) ? spec.n / 2 : spec.n, spec.c, kGuardBytes) {
   if (spec.packing.is_packed()) draw_packed();
   // Sums of a few units, where the activations curve.
   const float unit = spec.b_type == DType::i8 && spec.values == Values::normal ? 1 / 64.0F : 0.25F;
@@ -42,13 +68,7 @@ Trial::Trial(const Context& context, const Case& spec)
 
 MirroredMatrix Trial::draw(DType type, std::int64_t rows, std::int64_t cols, const Placement& placement,
                            std::int64_t guard_bytes) {
-  std::normal_distribution<float> normal(0, type == DType::i8 ? kIntegerSpread : 1);
-  std::uniform_int_distribution<int> integer(-3, 3);
-  MirroredMatrix drawn(context_, type, rows, cols, placement, guard_bytes);
-  drawn.fill([&](std::int64_t, std::int64_t) {
-    return spec_.values == Values::normal ? normal(random_) : static_cast<float>(integer(random_));
-  });
-  return drawn;
+  return draw_matrix(context_, type, rows, cols, spec_.values, random_, placement, guard_bytes);
 }
 
 void Trial::draw_packed() {
@@ -70,8 +90,7 @@ void Trial::draw_packed() {
 
 Trial::DrawnScale Trial::draw_scale(Scaling form, std::int64_t rows, std::int64_t cols, float size) {
   const auto any = [&](std::int64_t = 0, std::int64_t = 0) {
-    const float exponent = std::uniform_real_distribution<float>(-1.5, 1.5)(random_);
-    return size * std::exp2(spec_.values == Values::normal ? exponent : std::round(exponent));
+    return draw_scale_near(size, spec_.values, random_);
   };
   DrawnScale scale{form, form == Scaling::number ? any() : 1, std::nullopt};
   if (form == Scaling::none || form == Scaling::number) return scale;
@@ -105,12 +124,14 @@ void Trial::work_out_answer() {
   const std::int64_t cols = c_.host().cols;
   expected_.resize(spec_.m * cols);
   parallel_for(cols, [&](std::int64_t n) {
-    const std::vector<Expected> gates = linear(n);
-    const std::vector<Expected> ups = spec_.activation == Activation::swiglu ? linear(cols + n) : gates;
+    std::map<std::int64_t, std::vector<Expected>> columns;
     for (std::int64_t m = 0; m < spec_.m; ++m) {
+      const auto in_row = [&](std::int64_t of_b) {
+        if (!columns.contains(of_b)) columns[of_b] = linear(of_b);
+        return columns[of_b][m];
+      };
       const double residual = residual_ ? element(residual_->host(), m, n) : 0;
-      expected_[m * cols + n] =
-          gates[m].activated(spec_.activation, ups[m]).plus(residual).times(out_scale_.at(0, 0));
+      expected_[m * cols + n] = activated(spec_, n, in_row).plus(residual).times(out_scale_.at(0, 0));
     }
   });
 }
@@ -137,6 +158,8 @@ Options Trial::complete(Options options) const {
   if (bias_) options.bias = bias_->device();
   if (residual_) options.residual = spec_.residual_is_c ? c_.device() : residual_->device();
   options.activation = spec_.activation;
+  options.limit = spec_.limit;
+  options.interleaved = spec_.interleaved;
   options.fast_accum = spec_.fast_accum;
   options.tf32 = spec_.tf32;
   return options;
@@ -159,14 +182,7 @@ void Trial::expect_mapped(const std::function<Expected(std::int64_t, std::int64_
 std::optional<std::string> Trial::judge(const Options& options) {
   c_.download();
   const View c = c_.host();
-  const Problem seen = problem(options);
-  const bool is_exact = spec_.values == Values::small_integers &&
-                        (spec_.activation == Activation::none || spec_.activation == Activation::relu);
-  const bool is_hopper = context_.device().architecture == 90 &&
-                         !(options.config && backend_of(options.config->family) != "sm90");
-  const bool truncates = context_.device().platform == Platform::metal;
-  const Tolerance tolerance =
-      is_exact ? Tolerance::exact(c.type) : Tolerance::rounding(seen, is_hopper, truncates);
+  const Tolerance tolerance = tolerance_for(spec_, problem(options), context_.device());
   std::vector<std::optional<std::string>> faults(c.rows);
   parallel_for(c.rows, [&](std::int64_t row) {
     for (std::int64_t col = 0; col < c.cols && !faults[row]; ++col) {

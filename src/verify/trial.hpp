@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <optional>
 #include <random>
 #include <string>
@@ -37,7 +38,29 @@ struct Case {
   /// With a format, b is packed, and b_type, scale_b and b's placement do not count.
   Packing packing{};
   std::int64_t group = packing.scale_depth;
+  std::optional<float> limit{};
+  bool interleaved = false;
 };
+
+/// Normal values, or small integers.
+MirroredMatrix draw_matrix(const Context& context, DType type, std::int64_t rows, std::int64_t cols,
+                           Values values, std::mt19937& random, const Placement& placement = {},
+                           std::int64_t guard_bytes = 0);
+
+/// A scale near `size`.
+float draw_scale_near(float size, Values values, std::mt19937& random);
+
+/// The right value for column `n` of c, before any residual. `linear(n)` gives that of a column of b.
+template <class Linear>
+Expected activated(const Case& spec, std::int64_t n, const Linear& linear) {
+  if (!is_gated(spec.activation)) return linear(n).activated(spec.activation, {});
+  const double limit = spec.limit.value_or(INFINITY);
+  const Expected up = linear(spec.interleaved ? 2 * n + 1 : spec.n / 2 + n).clamped(-limit, limit);
+  return linear(spec.interleaved ? 2 * n : n).clamped(-INFINITY, limit).activated(spec.activation, up);
+}
+
+/// What a result of this case, by these options, must meet.
+Tolerance tolerance_for(const Case& spec, const Problem& problem, const Device& device);
 
 /// Random arguments and the right answer, to hold any number of calls against, element by element.
 class Trial {

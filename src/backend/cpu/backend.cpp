@@ -25,6 +25,12 @@ class CpuBackend final : public Backend {
   [[nodiscard]] std::string compiler() const override { return instruction_set(); }
 
   Launcher prepare(const Problem& problem, const Plan& plan, const detail::FusedKernels* /*fused*/) override {
+    if (problem.grouping != Grouping::none) {
+      return [this, problem, plan](const Call& call) {
+        refuse_stream(call.options.stream);
+        multiply_groups(problem, plan, device_, call);
+      };
+    }
     return [problem, config = plan.config, schedule = plan.schedule](const Call& call) {
       refuse_stream(call.options.stream);
       multiply(problem, config, schedule, call);
@@ -34,6 +40,14 @@ class CpuBackend final : public Backend {
   void quantize(const QuantizeCall& call) override {
     refuse_stream(call.options.stream);
     cpu::quantize(call.form, call.params());
+  }
+
+  RoutingPasses prepare_routing(DType terms, const EpilogueOps& /*ops*/) override {
+    return {[](const RouteParams& params, Stream stream, Pdl) {
+              refuse_stream(stream);
+              route(params);
+            },
+            [terms](const CombineParams& params, Stream, Pdl) { combine(terms, params); }};
   }
 
   void pack(PackPass pass, const PackParams& params, Stream stream) override {

@@ -57,6 +57,7 @@ class Product {
         std::copy_n(sums.row(row), tile.cols, in_plane(plane, tile.m + row, tile.n));
     });
     for_each_tile(problem_.c_cols(), 1, [&](int64_t, const Tile& tile) {
+      if (problem_.ops.interleaved) return finish_interleaved(tile);
       const Tile ups{tile.m, problem_.c_cols() + tile.n, problem_.is_gated() ? tile.rows : 0, tile.cols};
       finish(tile, whole_sums(tile), whole_sums(ups));
     });
@@ -103,6 +104,16 @@ class Product {
     return sums;
   }
 
+  void finish_interleaved(const Tile& tile) const {
+    Sums<Sum> both = whole_sums({tile.m, 2 * tile.n, tile.rows, 2 * tile.cols});
+    Sums<Sum> gates(tile.rows, tile.cols), ups(tile.rows, tile.cols);
+    for (int64_t row = 0; row < tile.rows; ++row) {
+      for (int64_t col = 0; col < 2 * tile.cols; ++col)
+        (col % 2 == 0 ? gates : ups).row(row)[col / 2] = both.row(row)[col];
+    }
+    finish(tile, std::move(gates), std::move(ups));
+  }
+
   void finish(const Tile& tile, Sums<Sum> gates, Sums<Sum> ups) const {
     const auto [first_m, n, rows, cols] = tile;
     const bool is_gated = problem_.is_gated();
@@ -111,8 +122,9 @@ class Product {
         params_;  // a copy that no store can alias lets the steps' tests leave the loops
     const Epilogue<DynamicOps> epilogue(params);
     std::vector<Column> columns(is_gated ? 2 * cols : cols);
-    for (int64_t i = 0; i < cols; ++i) columns[i] = epilogue.column(n + i);
-    for (int64_t i = 0; i < cols && is_gated; ++i) columns[cols + i] = epilogue.column(params.n + n + i);
+    for (int64_t i = 0; i < cols; ++i) columns[i] = epilogue.column(epilogue.column_of_b(n + i, 0));
+    for (int64_t i = 0; i < cols && is_gated; ++i)
+      columns[cols + i] = epilogue.column(epilogue.column_of_b(n + i, 1));
 
     std::vector<float> y(cols);
     for (int64_t m = first_m; m < first_m + rows; ++m) {

@@ -103,6 +103,23 @@ class CudaBackend final : public Backend {
             }};
   }
 
+  void prepare_quantizer(const Quantization& form) override {
+    const CurrentContext current(gpu_.context());
+    quantizers_.get(form);
+  }
+
+  RoutingPasses prepare_routing(DType terms, const EpilogueOps& ops) override {
+    const CurrentContext current(gpu_.context());
+    return {[this, kernel = load_(jit::route_source(dialect(device_)))](const RouteParams& params,
+                                                                        Stream stream, Pdl pdl) {
+              CudaQueue(gpu_, stream, pdl).launch(kernel, params);
+            },
+            [this, kernel = load_(jit::combine_source(terms, ops, dialect(device_)))](
+                const CombineParams& params, Stream stream, Pdl pdl) {
+              CudaQueue(gpu_, stream, pdl).launch(kernel, params, device_.units);
+            }};
+  }
+
   void pack(PackPass pass, const PackParams& params, Stream stream) override {
     const CudaQueue queue(gpu_, stream, Pdl::off);
     queue.launch(load_(jit::pack_source(pass, dialect(device_))), pass, params);

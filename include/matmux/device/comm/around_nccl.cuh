@@ -32,7 +32,7 @@ struct BeforeNccl : AroundNccl {
     if (p.x.data == nullptr) return;
     const Runs<width> runs(p.piece);
 #pragma unroll 1
-    for (int half = 0; half < (p.epilogue.ops.activation == Activation::swiglu ? 2 : 1); ++half) {
+    for (int half = 0; half < (is_gated(p.epilogue.ops.activation) ? 2 : 1); ++half) {
       runs.in_all(
           [&](u32 index) { return runs[index].moved_right(half * p.epilogue.n).read(p.x, p.x_type); },
           [&](u32 index, const Vec<width>& terms) { sums_of(p)[half * runs.size() + index] = terms; });

@@ -10,8 +10,12 @@ struct ScaleParam {
   const float* address;  ///< read when the kernel runs; null for a plain number
   i64 stride;            ///< between tokens or channels
   float number;          ///< It also multiplies each channel's scale.
+  i64 batch_stride = 0;
 
   [[nodiscard]] MATMUX_FN float read() const { return address != nullptr ? *address : number; }
+  [[nodiscard]] MATMUX_FN const float* at(i64 line, i64 matrix) const {
+    return address + (line * stride + matrix * batch_stride);
+  }
 };
 
 struct EpilogueParams {
@@ -20,6 +24,15 @@ struct EpilogueParams {
   Strided<void> c;
   ScaleParam scale_a, scale_b, out_scale;
   Strided<const void> bias, residual;
+  float limit = 0;
+};
+
+/// The pass that adds up each token's pairs, in the order of its ids.
+struct CombineParams {
+  Routing routing;
+  const int* places;  ///< See RouteParams.
+  Strided<const void> terms;
+  EpilogueParams epilogue;
 };
 
 /// The scales that change along K, with the K blocks as their columns. One may be null.
@@ -64,20 +77,25 @@ class Epilogue {
 
   [[nodiscard]] MATMUX_FN const EpilogueParams& params() const { return p_; }
   [[nodiscard]] MATMUX_FN EpilogueOps ops() const { return Ops::of(p_); }
-  [[nodiscard]] MATMUX_FN bool is_gated() const { return ops().activation == Activation::swiglu; }
+  [[nodiscard]] MATMUX_FN bool is_gated() const { return matmux::is_gated(ops().activation); }
 
   struct alignas(8) Column {
     float scale, bias;
   };
 
   /// `n` counts b's columns.
-  [[nodiscard]] MATMUX_FN Column column(i64 n) const {
-    return {ops().channel_scale ? p_.scale_b.address[n * p_.scale_b.stride] * scale_b_ : scale_b_,
-            ops().has_bias ? p_.bias.read(ops().bias, 0, n) : 0};
+  [[nodiscard]] MATMUX_FN Column column(i64 n, const Group& group = {}) const {
+    return {ops().channel_scale ? *p_.scale_b.at(n, group.b) * scale_b_ : scale_b_,
+            ops().has_bias ? p_.bias.read(ops().bias, 0, n, group.b) : 0};
   }
 
-  [[nodiscard]] MATMUX_FN float row_scale(i64 m) const {
-    return ops().token_scale ? p_.scale_a.address[m * p_.scale_a.stride] : scale_a_;
+  /// The column of b behind column `n` of c. Under a gated activation, `half` is 0 for the gate and 1 for the up.
+  [[nodiscard]] MATMUX_FN i64 column_of_b(i64 n, int half) const {
+    return ops().interleaved ? 2 * n + half : n + half * i64{p_.n};
+  }
+
+  [[nodiscard]] MATMUX_FN float row_scale(i64 m, const Group& group = {}) const {
+    return ops().token_scale ? *p_.scale_a.at(group.row_of_a(m), group.a) : scale_a_;
   }
 
   [[nodiscard]] MATMUX_FN float linear(float sum, float row, Column col) const {
@@ -86,6 +104,8 @@ class Epilogue {
   }
 
   [[nodiscard]] MATMUX_FN float activate(float x, float up) const {
+    if (ops().has_limit)
+      return formula::activate(ops().activation, formula::clamp_gate(x, p_.limit), formula::clamp_up(up, p_.limit));
     return formula::activate(ops().activation, x, up);
   }
 

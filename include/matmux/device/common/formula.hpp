@@ -12,8 +12,12 @@ namespace matmux {
 /// Group and block scales cover this many elements a side.
 MATMUX_CONSTANT int kScaleBlock = 128;
 
-/// swiglu is silu(gate) * up, where b's first half of columns is the gate, and c has half as many.
-enum class Activation : u8 { none, relu, gelu, gelu_tanh, silu, swiglu };
+/// From swiglu on they are gated: half of b's columns are gates and half ups, so c has half as many. swiglu is
+/// silu(gate) * up, and the two geglus have the two gelus in silu's place. swiglu_oai is gpt-oss's:
+/// gate * sigmoid(1.702 gate) * (up + 1).
+enum class Activation : u8 { none, relu, gelu, gelu_tanh, silu, swiglu, geglu, geglu_tanh, swiglu_oai };
+
+MATMUX_FN constexpr bool is_gated(Activation activation) { return activation >= Activation::swiglu; }
 
 namespace formula {
 
@@ -50,18 +54,28 @@ MATMUX_FN float linear(float sum, float row_scale, float column_scale, bool has_
   return has_bias ? sum * scale + bias : sum * scale;
 }
 
-/// `up` is the matching value from b's second half, and counts only under swiglu.
+MATMUX_FN float gelu(float x) { return 0.5F * x * (1 + error_function(x * 0.70710678F)); }
+MATMUX_FN float gelu_tanh(float x) { return times_sigmoid(x, x * (1.59576912F + 0.07135482F * x * x)); }
+
+/// `up` counts only under a gated activation.
 MATMUX_FN float activate(Activation activation, float x, float up) {
   switch (activation) {
     case Activation::relu: return x < 0 ? 0 : x;  // in this order a NaN stays
-    case Activation::gelu: return 0.5F * x * (1 + error_function(x * 0.70710678F));
-    case Activation::gelu_tanh: return times_sigmoid(x, x * (1.59576912F + 0.07135482F * x * x));
+    case Activation::gelu: return gelu(x);
+    case Activation::gelu_tanh: return gelu_tanh(x);
     case Activation::silu: return times_sigmoid(x, x);
     case Activation::swiglu: return times_sigmoid(x, x) * up;
+    case Activation::geglu: return gelu(x) * up;
+    case Activation::geglu_tanh: return gelu_tanh(x) * up;
+    case Activation::swiglu_oai: return times_sigmoid(x, 1.702F * x) * (up + 1);
     case Activation::none: break;
   }
   return x;
 }
+
+// A limit clamps a gate from above, and an up from both sides. A NaN stays.
+MATMUX_FN float clamp_gate(float gate, float limit) { return gate > limit ? limit : gate; }
+MATMUX_FN float clamp_up(float up, float limit) { return up < -limit ? -limit : clamp_gate(up, limit); }
 
 MATMUX_FN float finish(float y, bool has_residual, float residual, float out_scale) {
   return (has_residual ? y + residual : y) * out_scale;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "matmux/device/common/formula.hpp"
+#include "matmux/device/common/groups.hpp"
 #include "matmux/device/common/packing.hpp"
 #include "matmux/device/common/tiling.hpp"
 #include "matmux/device/common/types.hpp"
@@ -50,6 +51,7 @@ struct Mainloop {
   bool gated = false;       ///< A tile takes columns from both halves of b, the gate and the up.
   bool fast_accum = false;  ///< FP8 sums stay in the tensor cores' short accumulator.
   bool tf32 = false;
+  Grouping grouping = Grouping::none;
 
   [[nodiscard]] MATMUX_FN constexpr bool block_scaled() const { return a.block_scaled || b.block_scaled; }
   /// Whether b is stored narrower than it is multiplied, so that the kernel has to widen it.
@@ -82,6 +84,8 @@ struct EpilogueOps {
   DType residual = DType::f32;
   bool has_out_scale = false;
   bool vectorized = true;  ///< c and the residual may be accessed four elements at a time.
+  bool has_limit = false;
+  bool interleaved = false;  ///< Gates and ups alternate in b. Otherwise the gates are its first half.
 
   /// Whether they are only scales and a bias, which is what Specialization::linear can do.
   [[nodiscard]] MATMUX_FN constexpr bool are_linear() const {

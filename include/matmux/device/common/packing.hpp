@@ -182,6 +182,13 @@ struct PackedMatrix {
   /// A power of two that kernels multiply the weights by, to bring them into the range of the type that they
   /// decode to. The epilogue undoes it.
   float factor = 1;
+  i64 batch_stride = 0;
+
+  [[nodiscard]] MATMUX_FN PackedMatrix matrix(i64 index) const {
+    PackedMatrix one = *this;
+    one.data += index * batch_stride;
+    return one;
+  }
 
   static MATMUX_FN PackedMatrix at(const void* data, const Packing& packing, i64 n, i64 k) {
     const i64 across = ceil_div(n, kUnitRows), stride = across * packing.unit_bytes();

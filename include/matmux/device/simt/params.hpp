@@ -23,7 +23,10 @@ struct GeneralParams {
   EpilogueParams epilogue;
   Planes planes;
   i64 k;
+  GroupParams groups;
 };
+
+constexpr int kRouteThreads = 1024;
 
 constexpr int kReduceRows = 8;
 constexpr int kReduceCols = 128;

@@ -37,11 +37,12 @@ struct Reduce {
     const Epilogue<Ops> epilogue(p.epilogue);
     const RowWriter<kReduceRows, kReduceCols, threads, 1, Epilogue<Ops>, Hooks> writer(epilogue, hooks,
                                                                                        threadIdx.x);
-    const i64 across = ceil_div(i64{p.epilogue.n}, kReduceCols);
+    const i64 width = i64{p.epilogue.n} * (epilogue.ops().interleaved ? 2 : 1);
+    const i64 across = ceil_div(width, kReduceCols);
     for (i64 tile = blockIdx.x; tile < ceil_div(i64{p.epilogue.m}, kReduceRows) * across; tile += gridDim.x) {
       const i64 m = tile / across * kReduceRows;
       const i64 n = tile % across * kReduceCols;
-      writer.write(Region::clipped(p.epilogue, m, n, kReduceRows, kReduceCols, p.epilogue.n),
+      writer.write({m, n, int(min<i64>(kReduceRows, p.epilogue.m - m)), int(min<i64>(kReduceCols, width - n)), p.epilogue.n},
                    PlaneSums{p, m, n});
     }
   }

@@ -9,16 +9,21 @@
 
 namespace matmux::simt {
 
-/// A rectangle of c that lies within its bounds.
+/// A rectangle of c that lies within its bounds. Where gates and ups are interleaved, its columns are those of b.
 struct Region {
   i64 m, n;
   int rows, cols;
-  int up = 0;  ///< Under swiglu, how far to the right of a gate's sum its up's sum lies.
+  int up = 0;  ///< Where the gates are b's first half, how far to the right of a gate's sum its up's sum lies.
+  Group group{};
 
   /// What exists of the `height` by `width` from (row, col).
   static MATMUX_DEVICE Region clipped(const EpilogueParams& p, i64 row, i64 col, int height, int width,
                                       int up = 0) {
     return {row, col, int(min<i64>(height, p.m - row)), int(min<i64>(width, p.n - col)), up};
+  }
+
+  [[nodiscard]] MATMUX_DEVICE Region in_c(const EpilogueOps& ops) const {
+    return ops.interleaved ? Region{m, n / 2, rows, cols / 2, up, group} : *this;
   }
 };
 
@@ -61,19 +66,20 @@ MATMUX_DEVICE void prefetch_scales_and_bias(const AnyEpilogue& epilogue, const R
   const EpilogueParams& p = epilogue.params();
   if (region.rows <= 0 || region.cols <= 0) return;
   if (ops.token_scale && 2 * thread < region.rows)
-    prefetch(p.scale_a.address + (region.m + 2 * thread) * p.scale_a.stride);
+    prefetch(p.scale_a.at(region.group.row_of_a(region.m + 2 * thread), region.group.a));
   for (int half = 0; 2 * thread < region.cols && half < (epilogue.is_gated() ? 2 : 1); ++half) {
-    const i64 n = region.n + 2 * thread + half * i64{p.n};
-    if (ops.channel_scale) prefetch(p.scale_b.address + n * p.scale_b.stride);
-    if (ops.has_bias) prefetch(p.bias.at(ops.bias, 0, n));
+    const i64 n = epilogue.column_of_b(region.n + 2 * thread, half);
+    if (ops.channel_scale) prefetch(p.scale_b.at(n, region.group.b));
+    if (ops.has_bias) prefetch(p.bias.at(ops.bias, 0, n, region.group.b));
   }
 }
 
 /// Asks for what the epilogue will read of a region, so that it arrives during the main loop.
 template <class AnyEpilogue>
-MATMUX_DEVICE void prefetch_inputs(const AnyEpilogue& epilogue, const Region& region, int thread,
+MATMUX_DEVICE void prefetch_inputs(const AnyEpilogue& epilogue, const Region& of_sums, int thread,
                                    int threads) {
   const EpilogueOps ops = epilogue.ops();
+  const Region region = of_sums.in_c(ops);
   const EpilogueParams& p = epilogue.params();
   prefetch_scales_and_bias(epilogue, region, thread);
   if (!ops.has_residual || region.cols <= 0) return;
@@ -81,7 +87,7 @@ MATMUX_DEVICE void prefetch_inputs(const AnyEpilogue& epilogue, const Region& re
   const int across = ceil_div(region.cols, apart);
 #pragma unroll 1
   for (int i = thread; i < region.rows * across; i += threads) {
-    prefetch(p.residual.at(ops.residual, region.m + i / across, region.n + i % across * apart));
+    prefetch(p.residual.at(ops.residual, region.m + i / across, region.n + i % across * apart, region.group.c));
   }
 }
 
@@ -96,9 +102,9 @@ class RowWriter {
   template <class Sums>
   MATMUX_DEVICE void write(const Region& region, const Sums& sums) const {
     if (epilogue_.ops().vectorized) {
-      write<4>(region, sums);
+      write<4>(region.in_c(epilogue_.ops()), sums);
     } else {
-      write<1>(region, sums);
+      write<1>(region.in_c(epilogue_.ops()), sums);
     }
     __syncwarp();
   }
@@ -111,7 +117,8 @@ class RowWriter {
 
   /// Loads the scales, the bias and the residual into registers, has `work` make the sums, and writes those.
   template <class Sums, class Work>
-  MATMUX_DEVICE void write_after(const Region& region, const Sums& sums, const Work& work) const {
+  MATMUX_DEVICE void write_after(const Region& of_sums, const Sums& sums, const Work& work) const {
+    const Region region = of_sums.in_c(epilogue_.ops());
     using L = Lanes<4>;
     const int col = thread_ % L::across * 4;
     const int first = part_ * L::down + thread_ / L::across;
@@ -119,7 +126,7 @@ class RowWriter {
     Columns<4> columns{};
     Rows<4> rows{};
     if (takes_part) {
-      columns = load_columns<4>(region.n + col);
+      columns = load_columns<4>(region, col);
       rows = load_rows<4>(region, first, col);
     }
     __syncwarp();
@@ -161,7 +168,7 @@ class RowWriter {
     if (thread_ >= L::across * L::down) return;
 #pragma unroll 1
     for (int col = thread_ % L::across * kWidth; col < region.cols; col += L::across * kWidth) {
-      const Columns<kWidth> columns = load_columns<kWidth>(region.n + col);
+      const Columns<kWidth> columns = load_columns<kWidth>(region, col);
 #pragma unroll 1
       for (int first = part_ * L::down + thread_ / L::across; first < region.rows;
            first += L::batch * L::stride)
@@ -170,13 +177,14 @@ class RowWriter {
   }
 
   template <int kWidth>
-  MATMUX_DEVICE Columns<kWidth> load_columns(i64 n) const {
+  MATMUX_DEVICE Columns<kWidth> load_columns(const Region& region, int col) const {
     Columns<kWidth> columns;
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
-      columns.gates[i] = epilogue_.column(n + i);
+      const i64 n = region.n + col + i;
+      columns.gates[i] = epilogue_.column(epilogue_.column_of_b(n, 0), region.group);
       columns.ups[i] =
-          epilogue_.is_gated() ? epilogue_.column(epilogue_.params().n + n + i) : columns.gates[i];
+          epilogue_.is_gated() ? epilogue_.column(epilogue_.column_of_b(n, 1), region.group) : columns.gates[i];
     }
     return columns;
   }
@@ -187,8 +195,8 @@ class RowWriter {
 #pragma unroll
     for (int turn = 0; turn < Lanes<kWidth>::batch; ++turn) {
       const i64 m = region.m + Lanes<kWidth>::row(region, first, turn);
-      rows.scales[turn] = epilogue_.row_scale(m);
-      rows.residuals[turn] = load_residual<kWidth>(m, region.n + col);
+      rows.scales[turn] = epilogue_.row_scale(m, region.group);
+      rows.residuals[turn] = load_residual<kWidth>(m, region.n + col, region.group.c);
     }
     return rows;
   }
@@ -199,11 +207,8 @@ class RowWriter {
     using L = Lanes<kWidth>;
     decltype(sums.template read<kWidth>(0, 0)) gate[L::batch], up[L::batch];
 #pragma unroll
-    for (int turn = 0; turn < L::batch; ++turn) {
-      const int row = L::row(region, first, turn);
-      gate[turn] = sums.template read<kWidth>(row, col);
-      up[turn] = epilogue_.is_gated() ? sums.template read<kWidth>(row, col + region.up) : gate[turn];
-    }
+    for (int turn = 0; turn < L::batch; ++turn)
+      read_sums(region, sums, L::row(region, first, turn), col, gate[turn], up[turn]);
 #pragma unroll
     for (int turn = 0; turn < L::batch; ++turn) {
       Vec<kWidth> y;
@@ -214,15 +219,29 @@ class RowWriter {
         y[i] = epilogue_.finish(y[i], rows.residuals[turn][i]);
       }
       const int row = first + turn * L::stride;
-      emit(row < region.rows, {region.m + row, region.n + col}, y, gate[turn]);
+      emit(row < region.rows, {region.m + row, region.n + col}, region.group.c, y, gate[turn]);
+    }
+  }
+
+  template <int kWidth, class Sums, class Sum>
+  MATMUX_DEVICE void read_sums(const Region& region, const Sums& sums, int row, int col, Vec<kWidth, Sum>& gate,
+                               Vec<kWidth, Sum>& up) const {
+    if (epilogue_.ops().interleaved) {
+      const Vec<kWidth, Sum> both[] = {sums.template read<kWidth>(row, 2 * col),
+                                       sums.template read<kWidth>(row, 2 * col + kWidth)};
+#pragma unroll
+      for (int i = 0; i < 2 * kWidth; ++i) (i % 2 == 0 ? gate : up)[i / 2] = both[i / kWidth][i % kWidth];
+    } else {
+      gate = sums.template read<kWidth>(row, col);
+      up = epilogue_.is_gated() ? sums.template read<kWidth>(row, col + region.up) : gate;
     }
   }
 
   template <int kWidth>
-  MATMUX_DEVICE Vec<kWidth> load_residual(i64 m, i64 n) const {
+  MATMUX_DEVICE Vec<kWidth> load_residual(i64 m, i64 n, int matrix) const {
     const EpilogueOps ops = epilogue_.ops();
     if (!ops.has_residual) return {};
-    const void* from = epilogue_.params().residual.at(ops.residual, m, n);
+    const void* from = epilogue_.params().residual.at(ops.residual, m, n, matrix);
     if (ops.residual == DType::f32) return *static_cast<const Vec<kWidth>*>(from);
     const auto narrow = *static_cast<const Vec<kWidth, u16>*>(from);
     Vec<kWidth> wide;
@@ -233,7 +252,7 @@ class RowWriter {
   }
 
   template <int kWidth, class Sum>
-  MATMUX_DEVICE void emit(bool is_inside, Index at, Vec<kWidth> y, const Vec<kWidth, Sum>& sum) const {
+  MATMUX_DEVICE void emit(bool is_inside, Index at, int matrix, Vec<kWidth> y, const Vec<kWidth, Sum>& sum) const {
     if constexpr (Hooks::has_map) {
       if (!is_inside) return;
 #pragma unroll
@@ -243,7 +262,7 @@ class RowWriter {
       if (is_inside) hooks_.sink(at, y);
     } else {
       const DType out = epilogue_.ops().out;
-      void* to = epilogue_.params().c.at(out, at.row, at.col);
+      void* to = epilogue_.params().c.at(out, at.row, at.col, matrix);
       if constexpr (AnyEpilogue::specialization == Specialization::full) {  // lambdas are refused these
         if (out == DType::e4m3fnuz) return store_if(is_inside, to, rounded<E4m3Fnuz>(y));
         if (out == DType::e5m2fnuz) return store_if(is_inside, to, rounded<E5m2Fnuz>(y));

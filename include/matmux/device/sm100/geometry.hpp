@@ -72,7 +72,7 @@ struct Geometry {
   /// block scales.
   [[nodiscard]] MATMUX_FN constexpr int store_warps() const { return 4 * groups(); }
   [[nodiscard]] MATMUX_FN constexpr int threads() const {
-    return 32 * (store_warps() + 2 + (promotes() ? kScaleWarps : 0));
+    return 32 * (store_warps() + 2 + tile.scale_warps());
   }
 
   // Store::rows: a warpgroup lays a subtile out as c is. The padding spreads its stores over all banks.

@@ -103,7 +103,7 @@ class StagedStore {
       residual_barrier_.arrive_expect_tx(sums_.turns() * kBoxBytes);
       for (int turn = 0; turn < sums_.turns(); ++turn) {
         const Index corner = box_corner(tile, turn);
-        tma_load(shared_address(box(turn)), p_.residual_subtiles, corner.col, corner.row, residual_barrier_,
+        tma_load(shared_address(box(turn)), p_.residual_subtiles, Corner2{int(corner.col), int(corner.row)}, residual_barrier_,
                  l2_policy(false));
       }
     }
@@ -138,7 +138,7 @@ class StagedStore {
     __syncwarp();
     if (elect_one()) {
       const Index corner = box_corner(tile, turn);
-      tma_store(p_.c_subtiles, corner.col, corner.row, shared_address(box(turn)));
+      tma_store(p_.c_subtiles, Corner2{int(corner.col), int(corner.row)}, shared_address(box(turn)));
       tma_store_commit();
     }
     __syncwarp();

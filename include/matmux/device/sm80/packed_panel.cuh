@@ -16,7 +16,7 @@ class PackedPanel {
   static constexpr int kSteps = kDepth / 16;  ///< how many of a word's four pairs belong to one K step
 
  public:
-  MATMUX_DEVICE PackedPanel(const PackedMatrix& source, const PanelLines& lines) : source_(source) {
+  MATMUX_DEVICE PackedPanel(const PackedMatrix& source, const PanelLines& lines, int matrix) : source_(source), matrix_(matrix) {
 #pragma unroll
     for (int i = 0; i < kWords; ++i) rows_[i] = int(lines.at<kLines>(line_of(i)));
   }
@@ -27,7 +27,7 @@ class PackedPanel {
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
       float weights[8];
-      source_.decode(packing, rows_[i], first_k, threadIdx.x % kPairs, weights);
+      source_.matrix(matrix_).decode(packing, rows_[i], first_k, threadIdx.x % kPairs, weights);
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
         if (step / kSteps * kSteps == first_step || kSteps == 4)
@@ -48,6 +48,7 @@ class PackedPanel {
   static MATMUX_DEVICE int line_of(int word) { return (word * kThreads + threadIdx.x) / kPairs; }
 
   const PackedMatrix& source_;
+  int matrix_;
   int rows_[kWords];
   Vec<2, Shared> held_[kWords][kSteps];
 };

@@ -31,11 +31,13 @@ struct GeneralGeometry {
 /// dropped.
 struct PanelLines {
   i64 first, second_half, first_extent, second_extent;
+  const int* gather = nullptr;  ///< See Group::rows.
 
   template <int kLines>
   [[nodiscard]] MATMUX_FN i64 at(int line) const {
-    return first + (line < kLines / 2 ? min<i64>(line, first_extent - 1)
+    const i64 own = first + (line < kLines / 2 ? min<i64>(line, first_extent - 1)
                                       : second_half + min<i64>(line - kLines / 2, second_extent - 1));
+    return gather != nullptr ? gather[own] : own;
   }
 };
 

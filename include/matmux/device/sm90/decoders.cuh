@@ -18,6 +18,7 @@ using Fragments = u32[4][4];
 struct UnitPlace {
   const u8* data;
   bool was_loaded;  ///< Otherwise it lies beyond N or K, and holds stale bytes or a repeat.
+  Vec<2> block_scales;  ///< of rows g and g + 8, for a plain b that has them
 };
 
 /// Arithmetic on two 16-bit values in a register.
@@ -320,14 +321,15 @@ class LosslessDecoder {
 };
 
 /// A plain FP8 or INT8 weight, which TMA has left in swizzled rows of 128 bytes. Its values are exact in
-/// kType.
-template <DType kStored, DType kType>
+/// kType. A block scale multiplies them in FP32, so that they are rounded once.
+template <DType kStored, DType kType, bool kBlockScaled>
 class ByteDecoder {
  public:
   MATMUX_DEVICE explicit ByteDecoder(const PackedMatrix& /*none*/) {}
 
   MATMUX_DEVICE void load(UnitPlace unit, int chunk) {
     const u32 g = lane() / 4;
+    scales_ = unit.block_scales;
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const u32 step = chunk * 4 + i / 4, r = i % 4;
@@ -338,13 +340,11 @@ class ByteDecoder {
 
   MATMUX_DEVICE void decode(int /*chunk*/, Fragments& fragments) const {
 #pragma unroll
-    for (int i = 0; i < 16; ++i) fragments[i / 4][i % 4] = widen(pairs_[i]);
+    for (int i = 0; i < 16; ++i) fragments[i / 4][i % 4] = kBlockScaled ? scaled(pairs_[i], scales_[i % 2]) : widen(pairs_[i]);
   }
 
- private:
-  using X = Pairs<kType>;
-
   static MATMUX_DEVICE u32 widen(u32 bytes) {
+    using X = Pairs<kType>;
     if constexpr (kStored == DType::i8) {
       // A two's complement byte is its low seven bits less its top one, and both fit even BF16's mantissa.
       const u32 spread = __byte_perm(bytes, 0, 0x4140);
@@ -356,12 +356,19 @@ class ByteDecoder {
     }
   }
 
+ private:
+  static MATMUX_DEVICE u32 scaled(u32 bytes, float scale) {
+    const u32 halves = ByteDecoder<kStored, DType::f16, false>::widen(bytes);
+    return pack<Element<kType>>(to_float(F16{u16(halves)}) * scale, to_float(F16{u16(halves >> 16)}) * scale);
+  }
+
   u32 pairs_[16];
+  Vec<2> scales_;
 };
 
 // clang-format off
 template <Mainloop L, Packing P = L.b.packing>
-using DecoderOf = conditional_t<P.format == Format::plain, ByteDecoder<L.b.type, L.a.type>,
+using DecoderOf = conditional_t<P.format == Format::plain, ByteDecoder<L.b.type, L.a.type, L.b.block_scaled>,
                   conditional_t<P.format == Format::lossless, LosslessDecoder<P>,
                   conditional_t<P.format != Format::int4, Fp4Decoder<P, L.a.type>,
                   conditional_t<L.a.type == DType::e4m3, Int4ToFp8Decoder<P>, Int4Decoder<P, L.a.type>>>>>;

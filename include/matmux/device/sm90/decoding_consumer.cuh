@@ -145,8 +145,16 @@ class DecodingConsumer {
     const Chunk chunk(i);
     const u32 unit = units_[chunk.mma_tile] + chunk.unit * kSlices * pipeline_.unit_stride();
     decoder_.load({static_cast<const u8*>(__cvta_shared_to_generic(unit)),
-                   has_lines_[chunk.mma_tile] && chunk.unit * kSlices < units_left_},
+                   has_lines_[chunk.mma_tile] && chunk.unit * kSlices < units_left_, block_scales(chunk)},
                   chunk.in_unit);
+  }
+
+  MATMUX_DEVICE Vec<2> block_scales(const Chunk& chunk) const {
+    if constexpr (!G.loop.b.block_scaled) return {};
+    constexpr u32 granule = G.scale_granule();
+    const float* of_b = pipeline_.scales((chunk.unit * kSlices + slice_) * kChunksPerUnit) + G.tiling.m;
+    const u32 line = first_line(chunk.mma_tile);
+    return {{of_b[line / granule], of_b[(line + 8) / granule]}};
   }
 
   MATMUX_DEVICE Vec<2> row_scales() const {

@@ -18,11 +18,12 @@ struct Geometry : StageGeometry {
   MATMUX_FN constexpr Geometry(const Tiling& t, const Mainloop& l)
       : StageGeometry(t, l),
         mma_tiles(t.turns ? rows / kMmaRows
-                  : rows == 4 * kMmaRows && (cols > 64 || (l.decodes_b() && t.blocks_per_sm * t.slices > 1))
+                  : rows == 4 * kMmaRows && (cols > 64 || (t.swap && l.gated && t.stages > 0) ||
+                                             (l.decodes_b() && t.blocks_per_sm * t.slices > 1))
                       ? 2
                       : 1),
         consumers(t.turns ? 2 : rows / kMmaRows / mma_tiles * t.slices),
-        promotes(l.block_scaled() || (is_fp8(l.a.type) && !l.fast_accum)) {}
+        promotes((l.block_scaled() && !l.decodes_b()) || (is_fp8(l.a.type) && !l.fast_accum)) {}
 
   /// Whether a consumer's two MMA tiles are the gates and the ups of the same columns of c. That is how a
   /// swapped tile keeps both in one thread.
@@ -57,10 +58,7 @@ struct Geometry : StageGeometry {
     return 32 + loaded + 23;
   }
 
-  /// One warp loads the operands, and others any block scales.
-  [[nodiscard]] MATMUX_FN constexpr int producer_warps() const {
-    return loop.block_scaled() ? 1 + kScaleWarps : 1;
-  }
+  [[nodiscard]] MATMUX_FN constexpr int producer_warps() const { return 1 + gather_warps() + scale_warps(); }
 
   /// Each quarter of an SM has 512 registers a lane, for its share of the warps.
   [[nodiscard]] MATMUX_FN constexpr int registers_if_equal() const {

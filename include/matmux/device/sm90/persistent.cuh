@@ -10,7 +10,6 @@
 
 #include "matmux/device/sm90/row_store.cuh"
 #include "matmux/device/sm90/staged_store.cuh"
-#include "matmux/device/sm90_sm100/scale_loader.cuh"
 
 namespace matmux::sm90 {
 
@@ -40,38 +39,19 @@ class Persistent {
     Roles::init(pipeline);
     Roles::specialize(
         [&](u32 warp) {
-          if (warp == 0 && elect_one()) load_operands(p, pipeline);
-          if (kBlockScaled && warp > 0) load_scales(p, pipeline, warp - 1);
+          if (warp == 0 && elect_one()) {
+            Producer<G.stage()> producer(p, pipeline);
+            producer.load_all(Scheduler(p));
+            producer.finish();
+          }
+          Roles::template load_beside_tma<Scheduler>(p, pipeline, warp);
         },
         [&](u32 warpgroup) { consume(p, hooks, pipeline, warpgroup); });
   }
 
  private:
-  static constexpr bool kBlockScaled = S.loop.block_scaled();
   static constexpr int kFetchLeadSteps = 12;
   static constexpr int kMostStepsBetweenSends = 8;
-
-  // The producer warps.
-
-  static MATMUX_DEVICE void load_operands(const Params& p, const Stages& pipeline) {
-    Producer<G.stage()> producer(p, pipeline);
-    Scheduler scheduler(p);
-    Tile tile = scheduler.tile();
-    producer.start(tile);
-    for (;; tile = scheduler.tile()) {
-      scheduler.advance();
-      producer.load(tile, !scheduler.has_tile());
-      if (!scheduler.has_tile()) break;
-    }
-    producer.finish();
-  }
-
-  static MATMUX_DEVICE void load_scales(const Params& p, const Stages& pipeline, int index) {
-    ScaleLoader<G.stage()> loader(p, pipeline, index);
-    Scheduler(p).for_each_tile([&](const Tile& tile, bool) { loader.load(tile); });
-  }
-
-  // The consumer warpgroups.
 
   template <class Hooks>
   static MATMUX_DEVICE void consume(const Params& p, const Hooks& hooks, const Stages& pipeline,

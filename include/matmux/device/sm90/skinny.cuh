@@ -8,10 +8,13 @@
 // number chosen at launch to give every SM an equal share; wgmma reads whole MMA tiles regardless, and the
 // surplus is dropped. The blocks of a cluster split K, and add their partial sums through distributed shared
 // memory, always in the order of their ranks, so that the result does not depend on timing.
+//
+// For the down product of a few tokens in moe(), the blocks of a cluster split a token's experts instead of K, so
+// the same addition is also the layer's weighted sum.
 #pragma once
 
 #include "matmux/device/sm90/consumer.cuh"
-#include "matmux/device/sm90_sm100/scale_loader.cuh"
+#include "matmux/device/sm90_sm100/epilogue_inputs.cuh"
 
 namespace matmux::sm90 {
 
@@ -35,30 +38,34 @@ class Skinny {
   static MATMUX_DEVICE void run(const Params& p, const Hooks& hooks) {
     if (Roles::is_first_producer_thread()) Producer<G.stage()>::prefetch_tensormaps(p);
     const Stages pipeline(T.swap ? p.box_n : T.m, p.stages, p.barrier_offset);
-    const Tile tile = Scheduler(p).tile();
     Roles::init(pipeline);
-    Roles::specialize([&](u32 warp) { produce(p, pipeline, tile, warp); },
-                      [&](u32 warpgroup) { consume(p, hooks, pipeline, tile, warpgroup); });
+    Roles::specialize([&](u32 warp) { produce(p, pipeline, warp); },
+                      [&](u32 warpgroup) { consume(p, hooks, pipeline, warpgroup); });
   }
 
  private:
-  static constexpr bool kBlockScaled = S.loop.block_scaled();
+  using Sums = typename ConsumerOf<G>::Sums;
+  static constexpr bool kSumsPairs = S.loop.grouping == Grouping::summed_pairs;
   static constexpr int kConsumerThreads = G.consumer_threads();
   static constexpr bool kHasSpareRegisters = G.consumer_registers() - G.registers_needed() >= 24;
   static constexpr int kPitch = kLayout.partial_pitch();
 
   static constexpr int kSliceFloats = T.m * kPitch;
 
+  /// Each expert has its own scales and bias, so they are applied before the pairs are added, and not after.
+  struct EpilogueAfterPairs : EpilogueOf<S> {
+    MATMUX_DEVICE explicit EpilogueAfterPairs(const EpilogueParams& params) : EpilogueOf<S>(params) {}
+    static MATMUX_DEVICE typename EpilogueOf<S>::Column column(i64 /*n*/, const Group& /*group*/) { return {1, 0}; }
+  };
+  using LastEpilogue = conditional_t<kSumsPairs, EpilogueAfterPairs, EpilogueOf<S>>;
+
   static MATMUX_DEVICE Sum* partials() { return reinterpret_cast<Sum*>(shared_memory()); }
   static MATMUX_DEVICE void sync_consumers() { bar_sync(1, kConsumerThreads); }
 
-  static MATMUX_DEVICE void produce(const Params& p, const Stages& pipeline, const Tile& tile, u32 warp) {
+  static MATMUX_DEVICE void produce(const Params& p, const Stages& pipeline, u32 warp) {
     Producer<G.stage()> producer(p, pipeline);
-    if (warp == 0 && elect_one()) {
-      producer.start(tile);
-      producer.load(tile, true);
-    }
-    if (kBlockScaled && warp > 0) ScaleLoader<G.stage()>(p, pipeline, warp - 1).load(tile);
+    if (warp == 0 && elect_one()) producer.load_all(Scheduler(p));
+    Roles::template load_beside_tma<Scheduler>(p, pipeline, warp);
     // A cluster barrier counts every thread, so these warps take part in both of the consumers' syncs.
     if constexpr (T.split_k > 1) {
       __syncwarp();
@@ -70,18 +77,24 @@ class Skinny {
 
   template <class Hooks>
   static MATMUX_DEVICE void consume(const Params& p, const Hooks& hooks, const Stages& pipeline,
-                                    const Tile& tile, u32 warpgroup) {
+                                    u32 warpgroup) {
     ConsumerOf<G> consumer(p, pipeline, warpgroup);
+    Tile tile = Scheduler(p).tile();
+    if constexpr (kSumsPairs) tile.m_end = 1;  // The token has a row of c even if this pair's expert is not here.
     const simt::Region region = tile.region(T.m, p.box_n / G.halves, p.box_n / 2);
     pipeline.wait_for_previous_kernel(p.pdl);
-    const EpilogueOf<S> epilogue(p.epilogue);
-    const simt::RowWriter<T.m, T.n / G.halves, kConsumerThreads, T.split_k, EpilogueOf<S>, Hooks> writer(
+    const LastEpilogue epilogue(p.epilogue);
+    const simt::RowWriter<T.m, T.n / G.halves, kConsumerThreads, T.split_k, LastEpilogue, Hooks> writer(
         epilogue, hooks, threadIdx.x, Place::split());
 
     const auto multiply = [&] {
-      typename ConsumerOf<G>::Sums sums;
-      consumer.start(sums, tile);
-      consumer.multiply(sums, tile.steps());
+      Sums sums;
+      if constexpr (kSumsPairs) {
+        add_pairs(p, consumer, warpgroup % T.slices, sums);
+      } else {
+        consumer.start(sums, tile);
+        consumer.multiply(sums, tile.steps());
+      }
       sync_consumers();  // the sums overwrite the stages
       share(sums, consumer.first_row(), warpgroup % T.slices);
       T.split_k > 1 ? cluster_sync() : sync_consumers();
@@ -97,8 +110,34 @@ class Skinny {
     if constexpr (T.split_k > 1) cluster_sync_relaxed();  // peers may still be reading this block's sums
   }
 
+  /// The weighted sum of this block's share of a token's pairs.
+  static MATMUX_DEVICE void add_pairs(const Params& p, ConsumerOf<G>& consumer, u32 slice, Sums& total) {
+    const EpilogueOf<S> epilogue(p.epilogue);
+    const Routing& routing = p.groups.routing;
+#pragma unroll
+    for (int i = 0; i < G.mma_tiles * 4; ++i) total[i / 4][i % 4] = 0;
+    Scheduler(p).for_each_tile([&](const Tile& tile, bool) {
+      if (tile.steps() == 0) return;
+      const int token = tile.group.c;
+      const float weight = routing.weights.read(routing.weight_type, token, tile.group.a - token * routing.top_k());
+      typename EpilogueOf<S>::Column columns[2 * G.mma_tiles];
+#pragma unroll
+      for (int i = 0; i < 2 * G.mma_tiles; ++i)
+        columns[i] = inputs_of_line<true>(epilogue, tile, consumer.first_row() + i / 2 * kMmaRows + i % 2 * 8 + fragment_row());
+      Sums sums;
+      consumer.start(sums, tile);
+      consumer.multiply(sums, tile.steps());
+      // The pair's one row is the first of wgmma's columns, which is every other value.
+#pragma unroll
+      for (int i = 0; i < 2 * G.mma_tiles; ++i) {
+        total[i / 2][i % 2 * 2] +=
+            weight * epilogue.linear(sums[i / 2][i % 2 * 2], 1, {columns[i].scale, slice == 0 ? columns[i].bias : 0});
+      }
+    });
+  }
+
   /// Lays the block's sums out in shared memory, in c's orientation.
-  static MATMUX_DEVICE void share(const typename ConsumerOf<G>::Sums& sums, int first_row, int slice) {
+  static MATMUX_DEVICE void share(const Sums& sums, int first_row, int slice) {
     constexpr int row_step = T.swap ? 1 : kPitch;
     constexpr int col_step = T.swap ? kPitch : 1;
     Sum* corner = partials() + slice * kSliceFloats + (first_row + fragment_row()) * row_step +
@@ -122,14 +161,14 @@ class Skinny {
   struct PartialSums {
     template <int kWidth>
     MATMUX_DEVICE Vec<kWidth, Sum> read(int row, int col) const {
-      using Sums = Vec<kWidth, Sum>;
-      Sums sum;
+      using Part = Vec<kWidth, Sum>;
+      Part sum;
 #pragma unroll
       for (u32 index = 0; index < T.split_k * T.slices; ++index) {
         const Sum* own = partials() + index % T.slices * kSliceFloats + row * kPitch + col;
         const u32 rank = Place::rank_of(Place::m(), Place::n(), index / T.slices);
-        const Sums part = T.split_k > 1 ? load_from_peer<Sums>(mapa(shared_address(own), rank))
-                                        : *reinterpret_cast<const Sums*>(own);
+        const Part part = T.split_k > 1 ? load_from_peer<Part>(mapa(shared_address(own), rank))
+                                        : *reinterpret_cast<const Part*>(own);
 #pragma unroll
         for (int i = 0; i < kWidth; ++i) sum[i] = index == 0 ? part[i] : sum[i] + part[i];
       }

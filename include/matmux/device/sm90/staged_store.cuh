@@ -59,7 +59,7 @@ class StagedStore {
 #pragma unroll
       for (int subtile = 0; subtile < kSubtiles; ++subtile) {
         const Index at = subtile_corner({part.m, part.n}, subtile);
-        tma_load(buffer(subtile), p_.residual_subtiles, at.col, at.row, residual_barrier(consumer_),
+        tma_load(buffer(subtile), p_.residual_subtiles, corner<kGrouping>(at.col, at.row, min(part.group.c, p_.last_of_residual)), residual_barrier(consumer_),
                  l2_policy(false));
       }
     }
@@ -85,17 +85,18 @@ class StagedStore {
   }
 
   MATMUX_DEVICE void send(int index) const {
-    if (has_unsent_) request_stores(unsent_corner_, kSubtiles - kSends, index, index + 1);
+    if (has_unsent_) request_stores(unsent_corner_, unsent_matrix_, kSubtiles - kSends, index, index + 1);
   }
 
   MATMUX_DEVICE void finish() const {
-    if (kSends > 0 && has_unsent_) request_stores(unsent_corner_, kSubtiles - kSends, 0, kSends);
+    if (kSends > 0 && has_unsent_) request_stores(unsent_corner_, unsent_matrix_, kSubtiles - kSends, 0, kSends);
     drain();
   }
 
  private:
   using Column = typename AnyEpilogue::Column;
   static constexpr bool kSwap = G.tiling.swap;
+  static constexpr Grouping kGrouping = G.loop.grouping;
   static constexpr bool kHasResidual = G.store == Store::staged_residual;
   static constexpr int kOutCols = G.out_cols();
   static constexpr int kOutTiles = G.out_mma_tiles();
@@ -277,7 +278,10 @@ class StagedStore {
   }
 
   MATMUX_DEVICE void store(Results& y, const Tile& part) {
-    const Index corner{part.m, part.n};
+    const Index origin{part.m, part.n};
+    const int matrix = batches_rows(kGrouping) ? part.group.c : 0;
+    // TMA stops at the end of c, but not at the end of a group.
+    const bool is_ragged = lists_tiles(kGrouping) && part.m + (kSwap ? G.cols : kOutTiles * kMmaRows) > part.m_end;
 #pragma unroll
     for (int first = 0; first < kSubtiles; first += kBuffered) {
       const int count = min(int{kBuffered}, kSubtiles - first);
@@ -289,19 +293,43 @@ class StagedStore {
       for (int i = 0; i < count; ++i) stage(values_of(y, first + i), buffer(i));
       fence_proxy_async();
       sync();
-      if (first < kSubtiles - kSends) request_stores(corner, first, 0, count);
+      if (is_ragged) {
+        copy_out(part, first, count);
+      } else if (first < kSubtiles - kSends) {
+        request_stores(origin, matrix, first, 0, count);
+      }
     }
-    unsent_corner_ = corner;
-    has_unsent_ = true;
+    unsent_corner_ = origin;
+    unsent_matrix_ = matrix;
+    has_unsent_ = !is_ragged;
+    if (kHasResidual && is_ragged) sync();  // The next residual comes into the same buffer.
+  }
+
+  /// Writes the rows that exist of the `count` subtiles in the buffer, with ordinary stores of 16 bytes.
+  MATMUX_DEVICE void copy_out(const Tile& part, int first, int count) const {
+    constexpr u32 across = kPitch / 16;
+#pragma unroll 1
+    for (int i = 0; i < count; ++i) {
+      const Index at = subtile_corner({part.m, part.n}, first + i);
+      const int rows = min(kSwap ? int{kSubtileCols} : int{kMmaRows}, part.m_end - int(at.row));
+#pragma unroll 2
+      for (int chunk = threadIdx.x % kWarpgroup; chunk < rows * int{across}; chunk += kWarpgroup) {
+        const i64 col = at.col + u32(chunk) % across * (16 / kOutSize);
+        simt::store_if(col < part.n_end,
+                       p_.epilogue.c.at(epilogue_.ops().out, at.row + u32(chunk) / across, col, part.group.c),
+                       *static_cast<const uint4*>(__cvta_shared_to_generic(buffer(i) + swizzle(chunk * 16))));
+      }
+    }
+    __syncwarp();
   }
 
   /// Places `begin` to `end` of the buffer, which starts with subtile `first`.
-  MATMUX_DEVICE void request_stores(Index corner, int first, int begin, int end) const {
+  MATMUX_DEVICE void request_stores(Index origin, int matrix, int first, int begin, int end) const {
     if (is_leader()) {
 #pragma unroll
       for (int i = begin; i < end; ++i) {
-        const Index at = subtile_corner(corner, first + i);
-        tma_store(p_.c_subtiles, at.col, at.row, buffer(i));
+        const Index at = subtile_corner(origin, first + i);
+        tma_store(p_.c_subtiles, corner<kGrouping>(at.col, at.row, matrix), buffer(i));
       }
       tma_store_commit();
     }
@@ -373,6 +401,7 @@ class StagedStore {
   u32 residual_phase_ = 0;
   bool has_unsent_ = false;
   Index unsent_corner_;
+  int unsent_matrix_;
   Column rows_[2 * G.mma_tiles], cols_[kColsAThread];
 };
 

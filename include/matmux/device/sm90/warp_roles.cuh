@@ -3,7 +3,9 @@
 #pragma once
 
 #include "matmux/device/sm90/geometry.hpp"
+#include "matmux/device/sm90/row_gatherer.cuh"
 #include "matmux/device/sm90_sm100/producer.cuh"
+#include "matmux/device/sm90_sm100/scale_loader.cuh"
 
 namespace matmux::sm90 {
 
@@ -18,7 +20,7 @@ struct WarpRoles {
     if (const u32 warp = warp_index(); warp < kConsumerWarps && elect_one()) {
 #pragma unroll 1
       for (u32 stage = warp; stage < u32(pipeline.stages()); stage += kConsumerWarps) {
-        pipeline.full(stage).init(kBlockScaled ? 1 + 32 : 1);
+        pipeline.full(stage).init(1 + 32 * kGatherWarps + (kBlockScaled ? 32 : 0));
         // A multicast writes into every block of the group, so all their warps have to release a stage.
         pipeline.empty(stage).init(kReadingWarps * (kBlockScaled ? 32 + kPeers - 1 : kPeers));
       }
@@ -44,6 +46,24 @@ struct WarpRoles {
     }
   }
 
+  /// What the producer warps after the first do: they bring what TMA cannot.
+  template <class Scheduler>
+  static MATMUX_DEVICE void load_beside_tma(const Params& p, const Stages& pipeline, u32 warp) {
+    if constexpr (kGatherWarps > 0) {
+      if (warp > 0 && warp <= kGatherWarps) {
+        RowGatherer<G.stage()> gatherer(p, pipeline, warp - 1);
+        Scheduler(p).for_each_tile([&](const Tile& tile, bool) { gatherer.load(tile); });
+        gatherer.finish();
+      }
+    }
+    if constexpr (kBlockScaled) {
+      if (warp > kGatherWarps) {
+        ScaleLoader<G.stage()> loader(p, pipeline, warp - 1 - kGatherWarps);
+        Scheduler(p).for_each_tile([&](const Tile& tile, bool) { loader.load(tile); });
+      }
+    }
+  }
+
   /// Each consumer warp calls this when it has finished reading a stage.
   static MATMUX_DEVICE void release(const Stages& stage) {
     const u32 peer = Place::rank_of(lane(), 0, Place::split());
@@ -60,6 +80,7 @@ struct WarpRoles {
 
  private:
   static constexpr bool kBlockScaled = G.loop.block_scaled();
+  static constexpr int kGatherWarps = G.gather_warps();
   static constexpr int kConsumerWarps = G.consumers * 4;
   static constexpr int kReadingWarps = G.tiling.turns ? 4 : kConsumerWarps;
   static constexpr int kPeers = G.multicast_size();

@@ -6,12 +6,12 @@
 namespace matmux::sm90_sm100 {
 
 /// What the line at `offset` in a tile gives the epilogue: a row of c its scale, and a column its scale and
-/// bias. `half` is 1 for a column of swiglu's up. Lines beyond the tile's bounds repeat the last one.
+/// bias. `half` is 1 for an up. Lines beyond the tile's bounds repeat the last one.
 template <bool kIsColumnOfC, class AnyEpilogue>
 MATMUX_DEVICE typename AnyEpilogue::Column inputs_of_line(const AnyEpilogue& epilogue, const Tile& tile,
                                                           int offset, int half = 0) {
-  if constexpr (!kIsColumnOfC) return {epilogue.row_scale(min(tile.m + offset, tile.m_end - 1)), 0};
-  return epilogue.column(min(tile.n + offset, tile.n_end - 1) + half * tile.n_end);
+  if constexpr (!kIsColumnOfC) return {epilogue.row_scale(min(tile.m + offset, tile.m_end - 1), tile.group), 0};
+  return epilogue.column(min(tile.n + offset, tile.n_end - 1) + half * tile.n_end, tile.group);
 }
 
 /// A thread holds few rows of the accumulator but many columns. Where the columns' inputs differ, the threads

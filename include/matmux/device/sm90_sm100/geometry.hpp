@@ -14,7 +14,8 @@ constexpr int kSwizzleRows = 8;  ///< The swizzle repeats after this many rows, 
 constexpr int kChunkLines = 64;  ///< An MN-major operand is loaded in boxes of this many lines.
 constexpr int kMaxStages = 30;
 constexpr int kMaxConsumers = 4;
-constexpr int kScaleWarps = 3;
+constexpr int kSideWarps = 3;    ///< The producer warps that bring what TMA cannot: scales, and gathered rows.
+constexpr int kGatherWarps = 2;  ///< of those
 constexpr int kBarrierBytes = (2 * kMaxStages + kMaxConsumers + 2) * 8;
 constexpr int kSharedPerSm = 228 * 1024;
 constexpr int kSharedReservedPerBlock = 1024;
@@ -44,6 +45,13 @@ struct StageGeometry {
   [[nodiscard]] MATMUX_FN constexpr int cluster_size() const { return multicast_size() * tiling.split_k; }
   /// The elements in a K block.
   [[nodiscard]] MATMUX_FN constexpr int block_depth() const { return kBlockBytes / size_of(loop.a.type); }
+
+  [[nodiscard]] MATMUX_FN constexpr int gather_warps() const {
+    return loop.grouping == Grouping::gathered ? kGatherWarps : 0;
+  }
+  [[nodiscard]] MATMUX_FN constexpr int scale_warps() const {
+    return loop.block_scaled() ? kSideWarps - gather_warps() : 0;
+  }
 
   /// The most lines of b that are sure to share a block scale, wherever the tile lies.
   [[nodiscard]] MATMUX_FN constexpr int scale_granule() const {

@@ -8,13 +8,15 @@ namespace matmux::sm90_sm100 {
 
 /// The kSharers blocks of a cluster that need the same lines each load a slice of them, and multicast it to
 /// all. A slice is one TMA box, or for an MN-major operand a box for every kChunkLines lines.
-template <Layout kLayout, int kLines, int kSharers>
+template <Layout kLayout, int kLines, int kSharers, Grouping kGrouping>
 class OperandLoader {
  public:
   /// The tile has `lines` lines from `first` on, of which those before `extent` exist. `index` says which of
   /// the sharers this block is.
-  MATMUX_DEVICE OperandLoader(const OperandMaps& maps, int first, int lines, int extent, u32 index)
-      : offset_(index * (lines / kSharers)),
+  MATMUX_DEVICE OperandLoader(const OperandMaps& maps, int matrix, int first, int lines, int extent,
+                              u32 index)
+      : matrix_(matrix),
+        offset_(index * (lines / kSharers)),
         first_(first + offset_),
         own_lines_(min(lines / kSharers, extent - first_)),
         map_(kIsMnMajor || own_lines_ == lines / kSharers ? &maps.whole : &maps.edge),
@@ -25,21 +27,22 @@ class OperandLoader {
 
   /// Loads the K block at `k`, from `skip` lines further on in the operand.
   MATMUX_DEVICE void request(u32 tile, int k, int skip, Mbarrier full, u16 sharers, u64 policy) const {
-    for_each_box(k, skip, [&](int line, int inner, int outer) {
+    for_each_box(k, skip, [&](int line, Corner at) {
       const u32 to = tile + (offset_ + line) * kBlockBytes;
       if constexpr (kSharers > 1) {
-        tma_multicast(to, *map_, inner, outer, full, sharers, policy);
+        tma_multicast(to, *map_, at, full, sharers, policy);
       } else {
-        tma_load(to, *map_, inner, outer, full, policy);
+        tma_load(to, *map_, at, full, policy);
       }
     });
   }
 
   MATMUX_DEVICE void prefetch(int k, int skip, u64 policy) const {
-    for_each_box(k, skip, [&](int, int inner, int outer) { tma_prefetch(*map_, inner, outer, policy); });
+    for_each_box(k, skip, [&](int, Corner at) { tma_prefetch(*map_, at, policy); });
   }
 
  private:
+  using Corner = decltype(corner<kGrouping>(0, 0, 0));
   static constexpr bool kIsMnMajor = kLayout == Layout::mn_major;
 
   template <class Visit>
@@ -48,11 +51,11 @@ class OperandLoader {
     for (int line = 0; line < (kIsMnMajor ? kLines / kSharers : 1); line += kChunkLines) {
       if (line >= own_lines_) break;
       const int from = first_ + skip + line;
-      visit(line, kIsMnMajor ? from : k, kIsMnMajor ? k : from);
+      visit(line, corner<kGrouping>(kIsMnMajor ? from : k, kIsMnMajor ? k : from, matrix_));
     }
   }
 
-  int offset_, first_, own_lines_;
+  int matrix_, offset_, first_, own_lines_;
   const TensorMap* map_;
   int arriving_lines_;
 };
@@ -65,8 +68,9 @@ class OperandLoader {
 template <int kUnitBytes, int kSharers>
 class PackedLoader {
  public:
-  MATMUX_DEVICE PackedLoader(const PackedMatrix& b, int first, int lines, int extent, u32 index)
+  MATMUX_DEVICE PackedLoader(const PackedMatrix& b, int matrix, int first, int lines, int extent, u32 index)
       : b_(b),
+        data_(b.data + matrix * b.batch_stride),
         arriving_units_(ceil_div(max(min(lines, extent - first), 0), kUnitRows)),
         offset_(index * (lines / kSharers / kUnitRows)),
         own_units_(min(lines / kSharers / kUnitRows, arriving_units_ - offset_)),
@@ -101,11 +105,12 @@ class PackedLoader {
   }
 
   MATMUX_DEVICE const u8* at(u32 k, u32 skip) const {
-    return b_.data + min(int(k / kUnitDepth), b_.depth - 1) * b_.depth_stride +
+    return data_ + min(int(k / kUnitDepth), b_.depth - 1) * b_.depth_stride +
            i64{first_ + int(skip / kUnitRows)} * unit_bytes(k);
   }
 
   const PackedMatrix& b_;
+  const u8* data_;
   int arriving_units_, offset_, own_units_, first_;
 };
 

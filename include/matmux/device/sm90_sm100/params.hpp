@@ -40,7 +40,7 @@ struct PdlParams {
 /// The work that the tile scheduler hands out. A "K step" is the part of K in one stage of the pipeline.
 struct SchedulerParams {
   TileOrder order;  ///< It counts the tiles of whole clusters.
-  int m, n;         ///< of c
+  int m, n;         ///< of c; but where gates and ups are interleaved, n is b's
   int k_steps;      ///< in all
   int split_steps;  ///< in each split of K but the last
 };
@@ -59,6 +59,11 @@ struct Params {
   PackedMatrix packed;  ///< a packed b, which needs no tensor map
   OperandMaps a, b;
   TensorMap c_subtiles, residual_subtiles;
+  GroupParams groups;
+  /// The last matrix that each tensor map has. It is 0 for an operand that every group shares.
+  int last_of_a, last_of_b, last_of_residual;
+  Strided<const void> gathered;  ///< a, where its rows are gathered, which TMA cannot do
+  int k;
 };
 
 }  // namespace matmux::sm90_sm100

@@ -17,7 +17,19 @@ class Producer {
   /// One thread calls this before anything else, since the first load cannot start without the maps.
   static MATMUX_DEVICE void prefetch_tensormaps(const Params& params) {
     if constexpr (!kIsPacked) prefetch_tensormap(params.b.whole);
-    prefetch_tensormap(params.a.whole);
+    if constexpr (!kGathers) prefetch_tensormap(params.a.whole);
+  }
+
+  /// Loads all of a scheduler's tiles.
+  template <class Scheduler>
+  MATMUX_DEVICE void load_all(Scheduler scheduler) {
+    Tile tile = scheduler.tile();
+    start(tile);
+    for (;; tile = scheduler.tile()) {
+      scheduler.advance();
+      load(tile, !scheduler.has_tile());
+      if (!scheduler.has_tile()) break;
+    }
   }
 
   /// Keeps the memory busy with the start of b, and only then waits for the previous kernel.
@@ -40,7 +52,7 @@ class Producer {
         pipeline_.wait_until_empty();
         request_b(pipeline_, loaders, step);
       }
-      request_a(loaders, step);
+      if constexpr (!kGathers) request_a(loaders, step);
     }
   }
 
@@ -63,15 +75,17 @@ class Producer {
   static constexpr int kHalves = G.halves;
   static constexpr bool kDecodes = G.loop.decodes_b();
   static constexpr bool kIsPacked = G.loop.b.packing.is_packed();
+  static constexpr Grouping kGrouping = G.loop.grouping;
+  static constexpr bool kGathers = kGrouping == Grouping::gathered;  // then RowGatherer brings a
   // Each half of b comes in so many requests a stage, of so much K.
   static constexpr int kRequestsOfB = kDecodes ? G.k_units() : G.k_blocks;
   static constexpr int kDepthOfB = kDecodes ? kUnitDepth : kBlockDepth;
 
-  /// Under swiglu, b's loader runs twice: for the gates, and for the ups, which lie c's width further on.
+  /// Where b has two halves, its loader runs twice: for the gates, and for the ups, which lie c's width further on.
   struct Loaders {
-    OperandLoader<G.loop.a.layout, G.tiling.m, Place::kN> a;
+    OperandLoader<G.loop.a.layout, G.tiling.m, Place::kN, kGrouping> a;
     conditional_t<kIsPacked, PackedLoader<G.unit_bytes(), Place::kM>,
-                  OperandLoader<G.loop.b.layout, G.tiling.n / kHalves, Place::kM>>
+                  OperandLoader<G.loop.b.layout, G.tiling.n / kHalves, Place::kM, kGrouping>>
         b;
     int up_offset;
   };
@@ -85,8 +99,12 @@ class Producer {
   }
 
   MATMUX_DEVICE Loaders loaders_of(const Tile& tile) const {
-    return {{p_.a, tile.m, p_.box_m, tile.m_end, Place::n()},
-            {source_of_b(), tile.n, p_.box_n / kHalves, tile.n_end, Place::m()},
+    // A listed tile may start at any row, so it has no map for its edge. It loads on into the next group.
+    const int extent = lists_tiles(kGrouping) ? tile.m + p_.box_m : tile.m_end;
+    const Group& of = tile.group;
+    constexpr bool is_grouped = kGrouping != Grouping::none;
+    return {{p_.a, is_grouped ? min(of.a, p_.last_of_a) : 0, tile.m, p_.box_m, extent, Place::n()},
+            {source_of_b(), is_grouped ? min(of.b, p_.last_of_b) : 0, tile.n, p_.box_n / kHalves, tile.n_end, Place::m()},
             tile.n_end};
   }
 
@@ -124,7 +142,7 @@ class Producer {
 
   /// b is always requested before a, so this tells the barrier how many bytes the whole stage has.
   MATMUX_DEVICE void request_b(const Pipeline<G>& stage, const Loaders& loaders, int step) const {
-    int bytes = G.k_blocks * loaders.a.arriving_bytes(0);
+    int bytes = kGathers ? 0 : G.k_blocks * loaders.a.arriving_bytes(0);
 #pragma unroll
     for (int i = 0; i < kRequestsOfB; ++i)
       bytes += kHalves * loaders.b.arriving_bytes((step * kRequestsOfB + i) * kDepthOfB);

@@ -7,7 +7,7 @@
 
 namespace matmux::sm90_sm100 {
 
-/// One of kScaleWarps warps, which fill the scales of successive stages in rotation. Its lanes can copy
+/// One of the warps that fill the scales of successive stages in rotation. Its lanes can copy
 /// scales one by one, so those may have any strides. But its instructions take issue slots from the consumer
 /// warp on the same scheduler, so TMA brings the scales of a wherever they are contiguous along M.
 ///
@@ -23,15 +23,15 @@ class ScaleLoader {
 
   MATMUX_DEVICE void load(const Tile& tile) {
     // More warps than stages could get two phases apart, which a barrier's parity cannot tell apart.
-    const int warps = min(int{kScaleWarps}, pipeline_.stages());
+    const int warps = min(int{kWarps}, pipeline_.stages());
     if (steps_to_turn_ >= warps) return;
     const int width = G.tiling.swap ? p_.box_n : G.tiling.n;
     const int half = width / G.halves;
     const int line = lane() % kLanesATurn * kGranule;
     const int n = tile.n + (line < half ? line : line - half);
     const bool has_b = p_.scales.b.data != nullptr && line < width && n < tile.n_end;
-    const float* of_b = p_.scales.b.at<const float>((n + (line < half ? 0 : tile.n_end)) / kScaleBlock, 0);
-    const int height = max(min(int{G.tiling.m}, tile.m_end - tile.m), 0);
+    const float* of_b = p_.scales.b.at<const float>((n + (line < half ? 0 : tile.n_end)) / kScaleBlock, 0, tile.group.b);
+    const int height = !kLoadsRows ? 0 : max(min(int{G.tiling.m}, tile.m_end - tile.m), 0);
     const int in_bulk = p_.copies_scales_in_bulk ? height / 4 * 4 : 0;
 
     float granules[G.k_blocks];
@@ -47,11 +47,11 @@ class ScaleLoader {
               has_b ? of_b[k_of(step + lane() / kLanesATurn * warps, block) * p_.scales.b.col_stride] : 1;
       }
       if (in_bulk < height) {
-        wait_and_copy(tile.m, in_bulk, height, step);
+        wait_and_copy(tile, in_bulk, height, step);
       } else {
         pipeline_.wait_until_empty();
       }
-      if (in_bulk > 0 && elect_one()) request(tile.m, in_bulk, step);
+      if (in_bulk > 0 && elect_one()) request(tile, in_bulk, step);
 #pragma unroll
       for (int block = 0; block < G.k_blocks; ++block) {
         if (lane() / kLanesATurn == turn)
@@ -63,6 +63,9 @@ class ScaleLoader {
   }
 
  private:
+  static constexpr int kWarps = G.scale_warps();
+  /// Gathered rows bring their own scales, and a decoding consumer reads only those of b.
+  static constexpr bool kLoadsRows = G.gather_warps() == 0 && !G.loop.decodes_b();
   static constexpr int kRowsALane = ceil_div(G.tiling.m, 32);
   static constexpr int kGranule = G.scale_granule();
   static constexpr int kBlockDepth = G.block_depth();
@@ -75,14 +78,14 @@ class ScaleLoader {
     return min(int(u32(step * G.k_blocks + block) / (kScaleBlock / kBlockDepth)), p_.last_scale_block);
   }
 
-  /// Rows `first` to `end` of the tile at `m`. They are loaded before the stage is free.
-  MATMUX_DEVICE void wait_and_copy(int m, int first, int end, int step) const {
+  /// Rows `first` to `end` of a tile. They are loaded before the stage is free.
+  MATMUX_DEVICE void wait_and_copy(const Tile& tile, int first, int end, int step) const {
     const Strided<const void>& of_a = p_.scales.a;
     const int rows_left = end - first - int(lane());
     float rows[G.k_blocks][kRowsALane];
 #pragma unroll
     for (int block = 0; block < G.k_blocks; ++block) {
-      const float* from = of_a.at<const float>(m + first + lane(), k_of(step, block));
+      const float* from = of_a.at<const float>(tile.m + first + lane(), k_of(step, block), tile.group.a);
 #pragma unroll
       for (int i = 0; i < kRowsALane; ++i, from += 32 * of_a.row_stride)
         rows[block][i] = of_a.data != nullptr && 32 * i < rows_left ? *from : 1;
@@ -97,12 +100,12 @@ class ScaleLoader {
     }
   }
 
-  MATMUX_DEVICE void request(int m, int rows, int step) const {
+  MATMUX_DEVICE void request(const Tile& tile, int rows, int step) const {
     pipeline_.full().expect(G.k_blocks * rows * 4);
 #pragma unroll
     for (int block = 0; block < G.k_blocks; ++block) {
       const float* from =
-          static_cast<const float*>(p_.scales.a.data) + m + k_of(step, block) * p_.scales.a.col_stride;
+          p_.scales.a.at<const float>(0, k_of(step, block), tile.group.a) + tile.m;
       bulk_load(shared_address(pipeline_.scales(block)), from, rows * 4, pipeline_.full());
     }
   }

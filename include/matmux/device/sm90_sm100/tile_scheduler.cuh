@@ -15,17 +15,18 @@ struct Tile {
   int m_end, n_end;    ///< Rows and columns from these on do not exist.
   int k_begin, k_end;  ///< in K steps
   u32 plane;           ///< Under split-K through a workspace, the plane of partial sums that it fills.
+  Group group{};
 
   [[nodiscard]] MATMUX_DEVICE int steps() const { return k_end - k_begin; }
 
   /// The same tile, seen from a corner further in.
   [[nodiscard]] MATMUX_DEVICE Tile from(int down, int across) const {
-    return {m + down, n + across, m_end, n_end, k_begin, k_end, plane};
+    return {m + down, n + across, m_end, n_end, k_begin, k_end, plane, group};
   }
 
   /// The results within bounds, of `height` by `width` from the corner. Planes lie one below another.
   [[nodiscard]] MATMUX_DEVICE simt::Region region(int height, int width, int up_offset = 0) const {
-    return {m + i64{plane} * m_end, n, min(height, m_end - m), min(width, n_end - n), up_offset};
+    return {m + i64{plane} * m_end, n, min(height, m_end - m), min(width, n_end - n), up_offset, group};
   }
 };
 
@@ -40,29 +41,39 @@ class TileScheduler {
  public:
   /// Starts at this block's first tile, or `skipped` tiles after it.
   MATMUX_DEVICE explicit TileScheduler(const Params& params, u32 skipped = 0)
-      : p_(params), position_(blockIdx.x / Place::kSize + skipped * clusters()) {}
+      : p_(params), position_(kSumsPairs ? Place::split() : blockIdx.x / Place::kSize + skipped * stride()) {
+    if constexpr (lists_tiles(kGrouping) || goes_by_pairs(kGrouping)) {
+      if (!p_.groups.is_ready) griddepcontrol_wait();
+    }
+    if constexpr (kGrouping != Grouping::none)
+      grouped_size_ = kSumsPairs ? p_.groups.routing.top_k() : p_.groups.tiles(kGrouping, p_.work.order);
+  }
 
-  [[nodiscard]] MATMUX_DEVICE bool has_tile() const { return position_ < p_.work.order.size(); }
-  [[nodiscard]] MATMUX_DEVICE bool is_first() const { return position_ < clusters(); }
-  [[nodiscard]] MATMUX_DEVICE bool is_last() const { return position_ + clusters() >= p_.work.order.size(); }
-  MATMUX_DEVICE void advance(u32 tiles = 1) { position_ += tiles * clusters(); }
+  [[nodiscard]] MATMUX_DEVICE bool has_tile() const { return kWalks ? position_ < size() : !is_done_; }
+  [[nodiscard]] MATMUX_DEVICE bool is_first() const { return position_ < stride(); }
+  [[nodiscard]] MATMUX_DEVICE bool is_last() const { return !kWalks || position_ + stride() >= size(); }
+  MATMUX_DEVICE void advance(u32 tiles = 1) {
+    position_ += tiles * stride();
+    is_done_ = true;
+  }
 
+  /// A launch has blocks for the most tiles that its groups could have. Those that are left over get a tile with no
+  /// rows and no K steps, as does a pair whose expert is not here.
   [[nodiscard]] MATMUX_DEVICE Tile tile() const {
     const SchedulerParams& work = p_.work;
-    // Blocks that all run at once gain nothing from a raster order, and would start later for its divisions.
-    const TileIndex index = kPolicy.persistent
-                                ? work.order[position_]
-                                : TileIndex{position_ % work.order.tiles_m, position_ / work.order.tiles_m};
+    const GroupTile place = locate();
     const u32 plane = kPolicy.splits_k ? blockIdx.y : 0;
-    const int k_begin = int(plane * G.tiling.split_k + Place::split()) * work.split_steps;
-    return {.m = int(index.m * Place::kM + Place::m()) * G.tiling.m,
-            .n = int(index.n * Place::kN + Place::n()) *
-                 ((kPolicy.flexible_n ? p_.box_n : G.tiling.n) / G.halves),
-            .m_end = work.m,
+    constexpr bool splits_k = kPolicy.splits_k && !kSumsPairs;
+    const int k_begin = splits_k ? int(plane * G.tiling.split_k + Place::split()) * work.split_steps : 0;
+    const int k_end = splits_k ? min(k_begin + work.split_steps, work.k_steps) : work.k_steps;
+    return {.m = place.m + int(Place::m()) * G.tiling.m,
+            .n = int(place.n * Place::kN + Place::n()) * ((kPolicy.flexible_n ? p_.box_n : G.tiling.n) / G.halves),
+            .m_end = place.m_end,
             .n_end = work.n,
             .k_begin = k_begin,
-            .k_end = kPolicy.splits_k ? min(k_begin + work.split_steps, work.k_steps) : work.k_steps,
-            .plane = plane};
+            .k_end = kGrouping != Grouping::none && place.m_end == 0 ? k_begin : k_end,
+            .plane = plane,
+            .group = place.group};
   }
 
   /// Calls `visit(tile, is_last)` on each tile that is left.
@@ -74,11 +85,40 @@ class TileScheduler {
 
  private:
   using Place = Cluster<G>;
+  static constexpr Grouping kGrouping = G.loop.grouping;
+  /// Then a cluster has one tile of c, and its blocks walk that token's pairs, in the place of splits of K.
+  static constexpr bool kSumsPairs = kGrouping == Grouping::summed_pairs;
+  static constexpr bool kWalks = kPolicy.persistent || kSumsPairs;
+  static constexpr int kClusterRows = G.tiling.m * Place::kM;
 
-  static MATMUX_DEVICE u32 clusters() { return gridDim.x / Place::kSize; }
+  static MATMUX_DEVICE u32 stride() { return kSumsPairs ? G.tiling.split_k : gridDim.x / Place::kSize; }
+  MATMUX_DEVICE u32 size() const { return kGrouping == Grouping::none ? p_.work.order.size() : grouped_size_; }
+
+  /// The cluster's tile.
+  MATMUX_DEVICE GroupTile locate() const {
+    const SchedulerParams& work = p_.work;
+    if constexpr (goes_by_pairs(kGrouping)) {
+      const u32 cluster = blockIdx.x / Place::kSize, top_k = p_.groups.routing.top_k();
+      const int of_c = int(cluster / work.order.tiles_n);
+      const int token = kSumsPairs ? of_c : int(of_c / top_k), slot = int(kSumsPairs ? position_ : of_c % top_k);
+      const int expert = p_.groups.routing.expert(token, slot);
+      return {{kSumsPairs ? token * int(top_k) + slot : token, max(expert, 0), of_c}, 0, expert >= 0 ? 1 : 0, cluster % work.order.tiles_n};
+    } else if constexpr (kGrouping != Grouping::none) {
+      if (position_ >= size()) return {};
+      return p_.groups.tile(kGrouping, position_, work.order, kClusterRows, work.m);
+    } else {
+      // Blocks that all run at once gain nothing from a raster order, and would start later for its divisions.
+      const TileIndex index = kPolicy.persistent
+                                  ? work.order[position_]
+                                  : TileIndex{position_ % work.order.tiles_m, position_ / work.order.tiles_m};
+      return {{}, int(index.m) * kClusterRows, work.m, index.n};
+    }
+  }
 
   const Params& p_;
   u32 position_;
+  u32 grouped_size_;
+  bool is_done_ = false;
 };
 
 }  // namespace matmux::sm90_sm100

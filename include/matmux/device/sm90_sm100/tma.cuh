@@ -1,4 +1,4 @@
-// The tensor memory accelerator, on 2-D boxes. Coordinates are (inner, outer), in elements. A load fills
+// The tensor memory accelerator, on 2-D boxes. Coordinates count elements. A load fills
 // what lies outside the tensor with zeros and a store drops it.
 // PTX ISA, "cp.async.bulk.tensor".
 #pragma once
@@ -20,39 +20,51 @@ MATMUX_DEVICE void prefetch_tensormap(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-MATMUX_DEVICE void tma_load(u32 to, const TensorMap& map, int inner, int outer, Mbarrier full, u64 policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
-      "l"(&map), "r"(inner), "r"(outer), "r"(full.address), "l"(policy)
-      : "memory");
+/// A box's corner in a matrix, and in a batch of them.
+struct Corner2 {
+  int inner, outer;
+};
+struct Corner3 {
+  int inner, outer, matrix;
+};
+
+template <Grouping kGrouping>
+MATMUX_DEVICE auto corner(int inner, int outer, int matrix) {
+  if constexpr (kGrouping == Grouping::none) {
+    return Corner2{inner, outer};
+  } else {
+    return Corner3{inner, outer, matrix};
+  }
 }
 
-/// Writes the box, and signals the barrier, at the same addresses in each block of the mask `ranks`.
-MATMUX_DEVICE void tma_multicast(u32 to, const TensorMap& map, int inner, int outer, Mbarrier full, u16 ranks,
-                                 u64 policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;" ::"r"(to),
-      "l"(&map), "r"(inner), "r"(outer), "r"(full.address), "h"(ranks), "l"(policy)
-      : "memory");
-}
+#define MATMUX_TMA(Corner, dimensions, coordinates, matrix) \
+  MATMUX_DEVICE void tma_load(u32 to, const TensorMap& map, Corner at, Mbarrier full, u64 policy) { \
+    asm volatile("cp.async.bulk.tensor." dimensions ".shared::cluster.global.mbarrier::complete_tx::bytes" \
+                 ".L2::cache_hint [%4], [%0, " coordinates "], [%5], %6;" ::"l"(&map), "r"(at.inner), "r"(at.outer), \
+                 "r"(matrix), "r"(to), "r"(full.address), "l"(policy) : "memory"); \
+  } \
+  MATMUX_DEVICE void tma_multicast(u32 to, const TensorMap& map, Corner at, Mbarrier full, u16 ranks, u64 policy) { \
+    asm volatile("cp.async.bulk.tensor." dimensions ".shared::cluster.global.mbarrier::complete_tx::bytes" \
+                 ".multicast::cluster.L2::cache_hint [%4], [%0, " coordinates "], [%5], %6, %7;" ::"l"(&map), \
+                 "r"(at.inner), "r"(at.outer), "r"(matrix), "r"(to), "r"(full.address), "h"(ranks), "l"(policy) : "memory"); \
+  } \
+  MATMUX_DEVICE void tma_prefetch(const TensorMap& map, Corner at, u64 policy) { \
+    asm volatile("cp.async.bulk.prefetch.tensor." dimensions ".L2.global.L2::cache_hint [%0, " coordinates "], %4;" \
+                 ::"l"(&map), "r"(at.inner), "r"(at.outer), "r"(matrix), "l"(policy) : "memory"); \
+  } \
+  MATMUX_DEVICE void tma_store(const TensorMap& map, Corner at, u32 from) { \
+    asm volatile("cp.async.bulk.tensor." dimensions ".global.shared::cta.bulk_group [%0, " coordinates "], [%4];" \
+                 ::"l"(&map), "r"(at.inner), "r"(at.outer), "r"(matrix), "r"(from) : "memory"); \
+  }
 
-/// Brings a box as far as L2.
-MATMUX_DEVICE void tma_prefetch(const TensorMap& map, int inner, int outer, u64 policy) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global.L2::cache_hint [%0, {%1, %2}], %3;" ::"l"(&map),
-               "r"(inner), "r"(outer), "l"(policy)
-               : "memory");
-}
+// tma_multicast writes the box, and signals the barrier, at the same addresses in each block of the mask `ranks`.
+// tma_prefetch brings a box as far as L2.
+MATMUX_TMA(Corner2, "2d", "{%1, %2}", 0)
+MATMUX_TMA(Corner3, "3d", "{%1, %2, %3}", at.matrix)
+#undef MATMUX_TMA
 
 /// Each thread that wrote a box with ordinary stores calls this before the barrier that precedes tma_store.
 MATMUX_DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-MATMUX_DEVICE void tma_store(const TensorMap& map, int inner, int outer, u32 from) {
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map),
-               "r"(inner), "r"(outer), "r"(from)
-               : "memory");
-}
 
 MATMUX_DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 

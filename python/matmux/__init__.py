@@ -5,7 +5,7 @@
 
 from typing import TYPE_CHECKING
 
-from matmux._native import __version__, explain, linear, matmul, prepare, quantize, rms_norm, tune
+from matmux._native import __version__, explain, linear, matmul, moe, prepare, quantize, rms_norm, tune
 from matmux.packing import PackedWeight, pack, unpack, unpack_codes
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "explain",
     "linear",
     "matmul",
+    "moe",
     "pack",
     "prepare",
     "quantize",

@@ -6,7 +6,9 @@ from typing_extensions import Unpack
 
 _Array = TypeVar("_Array")
 _DType: TypeAlias = Any  # a name, or a dtype of NumPy's or PyTorch's
-Activation: TypeAlias = Literal["relu", "gelu", "gelu_tanh", "silu", "swiglu"]
+Activation: TypeAlias = Literal[
+    "relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu", "geglu_tanh", "swiglu_oai"
+]
 Granularity: TypeAlias = Literal["tensor", "token", "group"]
 ScaleUnit: TypeAlias = Literal["channel", "block"]
 Path: TypeAlias = Literal["multimem", "peer", "nccl", "host"]
@@ -74,7 +76,36 @@ def matmul(
     sink: str | None = None,
     buffers: dict[str, Any] | None = None,
     config: str | None = None,
+    offsets: object = None,
+    counts: object = None,
+    limit: float | None = None,
+    interleaved: bool = False,
+    batch_invariant: bool = False,
     communicator: Communicator | None = None,
+) -> _Array: ...
+def moe(
+    x: _Array,
+    gate_up: object,
+    down: object,
+    ids: object,
+    weights: object,
+    *,
+    activation: Activation | None = "swiglu",
+    limit: float | None = None,
+    interleaved: bool = False,
+    gate_up_scale: object = None,
+    down_scale: object = None,
+    gate_up_bias: object = None,
+    down_bias: object = None,
+    residual: object = None,
+    out: _Array | None = None,
+    out_dtype: _DType = None,
+    pdl: Pdl | None = None,
+    constant_b: bool = False,
+    batch_invariant: bool = False,
+    sorts: bool | None = None,
+    gate_up_config: str | None = None,
+    down_config: str | None = None,
 ) -> _Array: ...
 def all_reduce(
     x: _Array,

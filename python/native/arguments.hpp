@@ -73,14 +73,46 @@ inline std::vector<std::int64_t> per_token(CallFrame& call, std::int64_t cols) {
   return shape;
 }
 
-inline View require_per_token(CallFrame& call, Array& array, std::int64_t cols) {
-  if (array.shape().empty() || array.shape().back() != cols ||
-      !std::ranges::equal(array.leading(), call.first().leading())) {
+inline void require_shape(CallFrame& call, const Array& array, Shape shape) {
+  if (!std::ranges::equal(array.shape(), shape)) {
     fail(ErrorKind::argument, "{}: {} must be {}, as {} is {}, but it is {}", call.operation(), array.name(),
-         text_of(per_token(call, cols)), call.first().name(), text_of(call.first().shape()),
-         text_of(array.shape()));
+         text_of(shape), call.first().name(), text_of(call.first().shape()), text_of(array.shape()));
   }
+}
+
+inline View require_per_token(CallFrame& call, Array& array, std::int64_t cols) {
+  const bool fits = !array.shape().empty() && array.shape().back() == cols &&
+                    std::ranges::equal(array.leading(), call.first().leading());
+  if (!fits) require_shape(call, array, per_token(call, cols));
   return array.matrix();
+}
+
+/// An array whose first dimension counts the matrices of a stack. Each has a number, a row or a matrix of it.
+inline View per_matrix(CallFrame& call, Array& array) {
+  require_dimensions(call, array, 0, 3);
+  if (array.shape().size() == 3) return array.stack();
+  const View rows = array.shape().size() == 2 ? array.matrix() : array.matrix().transposed();
+  return {rows.data, rows.type,       1,         rows.cols,
+          rows.cols, rows.col_stride, rows.rows, rows.rows > 1 ? rows.row_stride : 0};
+}
+
+/// Likewise for a bias, where a vector is one row that all the matrices share.
+inline View row_per_matrix(CallFrame& call, Array& array) {
+  return array.shape().size() == 1 ? array.matrix() : per_matrix(call, array);
+}
+
+/// `out`, or else a new array. `usual_type` stands for an `out_dtype` of None.
+inline Array& result_from(CallFrame& call, nb::handle out, nb::handle out_dtype, Shape shape,
+                          DType usual_type) {
+  const DType type = out_dtype.is_none() ? usual_type : dtype_from(call.operation(), "out_dtype", out_dtype);
+  if (out.is_none()) return call.new_output("out", shape, type);
+  Array& given = call.output("out", out);
+  if (!out_dtype.is_none() && given.type() != type) {
+    fail(ErrorKind::type, "{}: out is {}, but out_dtype is {}", call.operation(), name_of(given.type()),
+         name_of(type));
+  }
+  require_shape(call, given, shape);
+  return given;
 }
 
 /// Python's and NumPy's plain numbers.

@@ -59,9 +59,9 @@ void Array::read_numpy() {
   const auto& array = *static_cast<const NumpyInterface*>(nb::borrow<nb::capsule>(interface_).data());
   const nb::object dtype = object_.attr("dtype");
   const nb::str type_name(dtype.attr("type").attr("__name__"));
-  const auto* known = std::find_if(
-      std::begin(kKnownTypes), std::end(kKnownTypes),
-      [&](const KnownType& candidate) { return std::string_view(candidate.name) == type_name.c_str(); });
+  is_64_bit_ = access_ == Access::indices && array.kind == 'i' && array.item_size == 8;
+  const std::string_view wanted = is_64_bit_ ? "int32" : type_name.c_str();
+  const auto* known = std::ranges::find(kKnownTypes, wanted, &KnownType::name);
   if (known == std::end(kKnownTypes) || (array.flags & NumpyInterface::kNativeByteOrder) == 0)
     refuse_type(operation_, fmt::format("{}.dtype", name_), dtype);
   if (access_ == Access::write && (array.flags & NumpyInterface::kWritable) == 0)
@@ -111,9 +111,11 @@ void Array::read_other() {
 }
 
 void Array::take(const nb::dlpack::dltensor& tensor) {
+  is_64_bit_ = access_ == Access::indices && tensor.dtype == nb::dtype<std::int64_t>();
+  const nb::dlpack::dtype wanted = is_64_bit_ ? nb::dtype<std::int32_t>() : tensor.dtype;
   const auto* known =
       std::find_if(std::begin(kKnownTypes), std::end(kKnownTypes), [&](const KnownType& candidate) {
-        return tensor.dtype ==
+        return wanted ==
                nb::dlpack::dtype{std::uint8_t(candidate.code), std::uint8_t(8 * size_of(candidate.type)), 1};
       });
   if (known == std::end(kKnownTypes))
@@ -196,6 +198,13 @@ View Array::stack() const {
     view.batch_stride = view.batch > 1 ? stride(0) : 0;
   }
   return view;
+}
+
+Indices Array::indices() {
+  if (type_ != DType::i32)
+    fail(ErrorKind::type, "{}: {} must be int32 or int64, but it is {}", operation_, name_, name_of(type_));
+  const View view = matrix();
+  return {view.data, is_64_bit_, view.rows, view.cols, view.row_stride, view.col_stride};
 }
 
 void Array::widen() {

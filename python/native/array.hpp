@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "matmux/view.hpp"
+#include "matmux/options.hpp"
 #include "python/native/types.hpp"
 
 namespace matmux::python {
@@ -19,7 +19,7 @@ std::string text_of(Shape shape);
 class Array {
  public:
   enum class Library { numpy, pytorch, other };
-  enum class Access { read, write };
+  enum class Access { read, write, indices };  ///< Indices are read, and may be 64-bit integers.
 
   Array(std::string_view operation, std::string_view name, nb::handle object, Access access = Access::read);
 
@@ -33,6 +33,9 @@ class Array {
 
   /// A matrix as it is, or a 3-D array as a batch of them. It is never copied.
   [[nodiscard]] View stack() const;
+
+  /// As matrix(), for an array of Access::indices.
+  [[nodiscard]] Indices indices();
 
   /// Replaces a 16-bit floating-point array by an FP32 copy, which is how the kernels read scales.
   void widen();
@@ -72,6 +75,7 @@ class Array {
   nb::ndarray<nb::ro> imported_;
   nb::object copy_;
   bool was_copied_ = false;
+  bool is_64_bit_ = false;
 };
 
 }  // namespace matmux::python

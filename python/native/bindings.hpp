@@ -13,6 +13,9 @@ void bind_products(nb::module_& module);
 /// linear, quantize and rms_norm.
 void bind_layers(nb::module_& module);
 
+/// moe.
+void bind_experts(nb::module_& module);
+
 /// pack, unpack and unpack_codes.
 void bind_packing(nb::module_& module);
 

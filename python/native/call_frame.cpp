@@ -21,6 +21,10 @@ Array& CallFrame::input(std::string_view name, nb::handle object) {
   return admit(Array(operation_, name, object));
 }
 
+Array& CallFrame::indices(std::string_view name, nb::handle object) {
+  return admit(Array(operation_, name, object, Array::Access::indices));
+}
+
 Array& CallFrame::output(std::string_view name, nb::handle object) {
   Array& array = admit(Array(operation_, name, object, Array::Access::write));
   if (array.library() == Array::Library::pytorch) PyTorch::imported()->note_write(object);

@@ -26,6 +26,7 @@ class CallFrame final : private Allocator {
   [[nodiscard]] bool has_copies() const;
 
   Array& input(std::string_view name, nb::handle object);
+  Array& indices(std::string_view name, nb::handle object);
   Array& output(std::string_view name, nb::handle object);
   Array& new_output(std::string_view name, Shape shape, DType type, Order order = Order::packed);
 
@@ -43,7 +44,7 @@ class CallFrame final : private Allocator {
 
  private:
   /// The operands, the results, and the buffers of a hook.
-  static constexpr std::size_t kMostArrays = 18;
+  static constexpr std::size_t kMostArrays = 20;
 
   Array& admit(Array array);
   [[nodiscard]] bool is_on_gpu() { return first().device().device_type != nb::device::cpu::value; }

@@ -27,6 +27,7 @@ NB_MODULE(_native, module) {
   matmux::python::bind_ranks(module);
   matmux::python::bind_products(module);
   matmux::python::bind_layers(module);
+  matmux::python::bind_experts(module);
   matmux::python::bind_packing(module);
   matmux::python::bind_planning(module);
   matmux::python::bind_peers(module);

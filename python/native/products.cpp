@@ -34,9 +34,42 @@ void add_buffers(CallFrame& call, Options& options, const nb::dict& buffers) {
   }
 }
 
-Scale scale_a_from(CallFrame& call, nb::handle object) {
+/// How a is read, and with it the arrays that have the result's shape: as rows, or as a batch of matrices.
+class Rows {
+ public:
+  Rows(CallFrame& call, const Weight& b, bool is_batch) : call_(call), is_batch_(is_batch) {
+    if (is_batch) require_dimensions(call, call.first(), 2, 3);
+    a_ = is_batch ? call.first().stack() : tokens_of(call);
+    batch_ = is_batch && a_.batch == 1 ? b.view().batch : a_.batch;
+  }
+
+  [[nodiscard]] const View& a() const { return a_; }
+  [[nodiscard]] bool is_a_stacked() const { return is_batch_ && call_.first().shape().size() == 3; }
+
+  [[nodiscard]] std::vector<std::int64_t> shape_with(std::int64_t cols) const {
+    return is_batch_ ? std::vector{batch_, a_.rows, cols} : per_token(call_, cols);
+  }
+
+  [[nodiscard]] View view_of(Array& array) const { return is_batch_ ? array.stack() : array.matrix(); }
+
+ private:
+  CallFrame& call_;
+  bool is_batch_;
+  View a_;
+  std::int64_t batch_;
+};
+
+Indices sizes_from(CallFrame& call, std::string_view name, nb::handle object) {
+  Array& array = call.indices(name, object);
+  require_dimensions(call, array, 1, 1);
+  return array.indices();
+}
+
+Scale scale_a_from(CallFrame& call, nb::handle object, const Rows& rows) {
   return scale_from(call, "scale_a", object, [&](Array& array) {
     const Shape shape = array.shape();
+    if (rows.is_a_stacked())
+      return shape.size() == 2 ? per_matrix(call, array).transposed() : per_matrix(call, array);
     if (shape.size() > 2) return require_per_token(call, array, shape.back());
     // A vector has a scale for each token, unless the tokens are one vector themselves.
     return shape.size() == 1 && call.first().shape().size() > 1 ? array.matrix().transposed()
@@ -46,9 +79,10 @@ Scale scale_a_from(CallFrame& call, nb::handle object) {
 
 /// Checkpoints store scales per channel as (N,1). Passed so, without a transpose, they have the very shape of
 /// block scales whenever N = ceil(K/128) <= 128. `per` is the caller's word on which are meant.
-Scale scale_b_from(CallFrame& call, nb::handle object, Text per, const ConstView& b, const Scale& scale_a) {
+Scale scale_b_from(CallFrame& call, nb::handle object, Text per, const Weight& weight, const Scale& scale_a) {
+  const View& b = weight.view();
   return scale_from(call, "scale_b", object, [&](Array& array) {
-    const View scale = matrix_of(call, array);
+    const View scale = weight.is_stacked() ? per_matrix(call, array) : matrix_of(call, array);
     const bool fits_blocks =
         scale.rows == ceil_div(b.rows, kScaleBlock) && scale.cols == ceil_div(b.cols, kScaleBlock);
     const bool is_channel_column = scale.rows == b.cols && scale.cols == 1;
@@ -72,8 +106,7 @@ Scale scale_b_from(CallFrame& call, nb::handle object, Text per, const ConstView
   });
 }
 
-DType result_type(DType input, const Options& o, nb::handle out_dtype, bool has_scale) {
-  if (!out_dtype.is_none()) return dtype_from("matmul", "out_dtype", out_dtype);
+DType usual_type(DType input, const Options& o, bool has_scale) {
   return default_output(input, has_scale || o.bias || o.residual || o.activation != Activation::none ||
                                    !o.epilogue.empty() || !o.sink.empty());
 }
@@ -90,20 +123,34 @@ nb::object multiply(nb::handle a_object, nb::handle b_object, nb::handle out, nb
                     nb::handle scale_a, nb::handle scale_b, Text scale_b_per, nb::handle bias,
                     nb::handle residual, Text activation, nb::handle out_scale, std::optional<int> split_k,
                     Text pdl, bool constant_b, bool fast_accum, bool tf32, Text epilogue, Text sink,
-                    const std::optional<nb::dict>& buffers, Text config, Ranks* ranks) {
+                    const std::optional<nb::dict>& buffers, Text config, nb::handle offsets,
+                    nb::handle counts, std::optional<float> limit, bool interleaved, bool batch_invariant,
+                    Ranks* ranks) {
   if (MayBeTraced) refuse_tracers("matmul", a_object);
   CallFrame call(ranks != nullptr ? "matmul_all_reduce" : "matmul", "a", a_object);
-  const View a = tokens_of(call);
   const Weight weight(call, "b", b_object);
-  if (weight.is_stacked())
-    fail(ErrorKind::argument, "matmul: b must have exactly 2 dimension(s), but it is {}",
-         text_of(weight.shape()));
-  const View& b = weight.view();
+  const Rows rows(call, weight, offsets.is_none() && (weight.is_stacked() || !counts.is_none()));
+  const View &a = rows.a(), &b = weight.view();
   require_inner_match(call, a, weight, b);
 
-  Options options = epilogue_from(call, b.cols, bias, residual, activation);
-  options.scale_a = scale_a_from(call, scale_a);
-  options.scale_b = scale_b_from(call, scale_b, scale_b_per, b, options.scale_a);
+  Options options = epilogue_from(call, b.cols, nb::none(), nb::none(), activation);
+  const std::vector<std::int64_t> shape = rows.shape_with(result_cols(b.cols, options));
+  if (!bias.is_none()) {
+    Array& array = call.input("bias", bias);
+    options.bias = weight.is_stacked() ? row_per_matrix(call, array) : matrix_of(call, array);
+  }
+  if (!residual.is_none()) {
+    Array& array = call.input("residual", residual);
+    require_shape(call, array, shape);
+    options.residual = rows.view_of(array);
+  }
+  if (!offsets.is_none()) options.offsets = sizes_from(call, "offsets", offsets);
+  if (!counts.is_none()) options.counts = sizes_from(call, "counts", counts);
+  options.limit = limit;
+  options.interleaved = interleaved;
+  options.batch_invariant = batch_invariant;
+  options.scale_a = scale_a_from(call, scale_a, rows);
+  options.scale_b = scale_b_from(call, scale_b, scale_b_per, weight, options.scale_a);
   options.out_scale = scale_from(call, "out_scale", out_scale);
   options.split_k = split_k;
   options.pdl = pdl_from(call, pdl);
@@ -119,20 +166,17 @@ nb::object multiply(nb::handle a_object, nb::handle b_object, nb::handle out, nb
   if (options.pdl == Pdl::no_wait && (out.is_none() || call.has_copies())) options.pdl = Pdl::on;
 
   const bool has_scale = !(scale_a.is_none() && scale_b.is_none() && out_scale.is_none());
-  View c{nullptr, result_type(a.type, options, out_dtype, has_scale), a.rows, result_cols(b.cols, options)};
+  const DType type = usual_type(a.type, options, has_scale);
+  View c{nullptr, type, a.rows, shape.back()};
   nb::object result = nb::none();
-  if (!out.is_none()) {
-    Array& given = call.output("out", out);
-    if (!options.sink.empty())
-      fail(ErrorKind::argument, "matmul: a sink stores the results itself, but out was given too");
-    if (!out_dtype.is_none() && given.type() != c.type)
-      fail(ErrorKind::type, "matmul: out is {}, but out_dtype is {}", name_of(given.type()), name_of(c.type));
-    c = require_per_token(call, given, c.cols);
-    result = given.object();
-  } else if (options.sink.empty()) {
-    Array& made = call.new_output("out", per_token(call, c.cols), c.type);
-    c = made.matrix();
-    result = made.object();
+  if (options.sink.empty()) {
+    Array& array = result_from(call, out, out_dtype, shape, type);
+    c = rows.view_of(array);
+    result = array.object();
+  } else if (!out.is_none()) {
+    fail(ErrorKind::argument, "matmul: a sink stores the results itself, but out was given too");
+  } else if (!out_dtype.is_none()) {
+    c.type = dtype_from("matmul", "out_dtype", out_dtype);
   }
   call.run([&](const Context& context, Stream stream, Allocator* allocator) {
     options.stream = stream;
@@ -160,7 +204,8 @@ nb::object try_scaled_mm(nb::handle a, nb::handle b, nb::handle scale_a, nb::han
   const nb::dlpack::dltensor of_b = torch.describe(scale_b);
   if (of_b.ndim == 2 && of_b.shape[0] != 1) return nb::none();
   return multiply<false>(a, b, out, out_dtype, scale_a, scale_b, {}, bias, nb::none(), {}, out_scale, {}, {},
-                         false, fast_accum, false, {}, {}, {}, {}, nullptr);
+                         false, fast_accum, false, {}, {}, {}, {}, nb::none(), nb::none(), {}, false, false,
+                         nullptr);
 }
 
 }  // namespace
@@ -172,10 +217,15 @@ void bind_products(nb::module_& module) {
              "activation"_a = nb::none(), "out_scale"_a = nb::none(), "split_k"_a = nb::none(),
              "pdl"_a = nb::none(), "constant_b"_a = false, "fast_accum"_a = false, "tf32"_a = false,
              "epilogue"_a = nb::none(), "sink"_a = nb::none(), "buffers"_a = nb::none(),
-             "config"_a = nb::none(), "communicator"_a = nb::none(),
+             "config"_a = nb::none(), "offsets"_a = nb::none(), "counts"_a = nb::none(),
+             "limit"_a = nb::none(), "interleaved"_a = false, "batch_invariant"_a = false,
+             "communicator"_a = nb::none(),
              "(activation(scale_a * scale_b * (a @ b) + bias) + residual) * out_scale, rounded once.\n\n"
              "a is (..., K) and b is (K, N), with any strides; a weight stored (N, K) is passed as weight.T, "
              "and so is a packed one.\n"
+             "With a b of (E, K, N), a is (E, M, K), of which counts may say how many rows exist; or offsets "
+             "say where "
+             "the rows for each matrix of b end.\n"
              "On a GPU the call is enqueued on PyTorch's current stream.");
   module.def("runs_directly", &runs_directly, "first"_a.none());
   module.def("try_scaled_mm", &try_scaled_mm, "a"_a.none(), "b"_a.none(), "scale_a"_a.none(),

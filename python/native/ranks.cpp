@@ -77,14 +77,8 @@ nb::object sum_over_ranks(nb::handle x_object, Ranks& ranks, nb::handle out, nb:
   const Options epilogue = epilogue_from(call, x.cols, bias, residual, activation);
   const Scale factor = scale_from(call, "out_scale", out_scale);
   const Pdl level = pdl_from(call, pdl);
-  const DType type = out_dtype.is_none() ? x.type : dtype_from("all_reduce", "out_dtype", out_dtype);
-  const std::int64_t cols = result_cols(x.cols, epilogue);
-  Array& result =
-      out.is_none() ? call.new_output("out", per_token(call, cols), type) : call.output("out", out);
-  if (!out_dtype.is_none() && result.type() != type)
-    fail(ErrorKind::type, "all_reduce: out is {}, but out_dtype is {}", name_of(result.type()),
-         name_of(type));
-  const View c = require_per_token(call, result, cols);
+  Array& result = result_from(call, out, out_dtype, per_token(call, result_cols(x.cols, epilogue)), x.type);
+  const View c = result.matrix();
   call.run([&](const Context&, Stream stream, Allocator*) {
     ranks.use(call, [&](Communicator& communicator) {
       all_reduce(c, x, communicator,

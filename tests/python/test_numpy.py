@@ -167,7 +167,7 @@ def read_only(x):
             ValueError,
             "a is (2,3,8) and b is (5,8); a weight stored (N,K) is passed as b.T",
         ),
-        ({"b": integers(1, 8, 5)}, ValueError, "b must have exactly 2 dimension(s), but it is (1,8,5)"),
+        ({"b": integers(1, 1, 8, 5)}, ValueError, "b must have at most 3 dimension(s), but it is (1,1,8,5)"),
         ({"a": np.float32(1)}, ValueError, "a must have at least 1 dimension(s), but it is ()"),
         ({"a": np.ones((2, 3, 8))}, TypeError, "a.dtype is float64"),
         ({"a": integers(2, 3, 8).astype(">f4")}, TypeError, "a.dtype is >f4"),

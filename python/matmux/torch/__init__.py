@@ -2,7 +2,7 @@
 
 from matmux.torch.communicator import Communicator
 from matmux.torch.conversion import convert
-from matmux.torch.functional import all_reduce, matmul, matmul_all_reduce, quantize, rms_norm
+from matmux.torch.functional import all_reduce, matmul, matmul_all_reduce, moe, quantize, rms_norm
 from matmux.torch.linear import Linear
 from matmux.torch.quantized_weight import QuantizedWeight
 from matmux.torch.row_parallel import RowParallelLinear
@@ -22,6 +22,7 @@ __all__ = [
     "linear",
     "matmul",
     "matmul_all_reduce",
+    "moe",
     "quantize",
     "rms_norm",
     "scaled_mm",

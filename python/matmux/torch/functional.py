@@ -42,6 +42,11 @@ def matmul(
     tf32: bool = False,
     epilogue: str | None = None,
     communicator: Communicator | None = None,
+    offsets: Tensor | None = None,
+    counts: Tensor | None = None,
+    limit: float | None = None,
+    interleaved: bool = False,
+    batch_invariant: bool = False,
 ) -> Tensor:
     """As `matmux.matmul`, and also under `torch.compile` and `torch.export`."""
     if runs_directly(a):
@@ -63,6 +68,11 @@ def matmul(
             fast_accum=fast_accum,
             tf32=tf32,
             epilogue=epilogue,
+            offsets=offsets,
+            counts=counts,
+            limit=limit,
+            interleaved=interleaved,
+            batch_invariant=batch_invariant,
             communicator=communicator,
         )
 
@@ -74,10 +84,72 @@ def matmul(
     numbers = [None if isinstance(scale, Tensor) else scale for scale in scales]
     options = (split_k, pdl, constant_b, fast_accum, tf32, epilogue, number_of(communicator), scale_b_per)
     b, form = split_weight(b, "matmul: b", is_transposed=True)
+    groups = (offsets, counts, limit, interleaved, batch_invariant)
     result: Tensor = torch.ops.matmux.matmul(
-        a, b, out_dtype, activation, *tensors, *numbers, bias, residual, *options, form
+        a, b, out_dtype, activation, *tensors, *numbers, bias, residual, *options, form, *groups
     )
+    if out is not None and out.shape == result.shape and (offsets is not None or counts is not None):
+        result = torch.where(_rows_of_groups(out, offsets, counts), result, out)
     return deliver("matmul", result, out)
+
+
+def _rows_of_groups(out: Tensor, offsets: Tensor | None, counts: Tensor | None) -> Tensor:
+    """A mask of the rows that a grouped product writes."""
+    if counts is not None:
+        return torch.arange(out.shape[1], device=out.device)[:, None] < counts[:, None, None]
+    assert offsets is not None
+    return torch.arange(out[..., 0].numel(), device=out.device).view(*out.shape[:-1], 1) < offsets.max()
+
+
+def moe(
+    x: Tensor,
+    gate_up: Tensor | PackedWeight,
+    down: Tensor | PackedWeight,
+    ids: Tensor,
+    weights: Tensor,
+    *,
+    activation: Activation | None = "swiglu",
+    limit: float | None = None,
+    interleaved: bool = False,
+    gate_up_scale: Tensor | float | None = None,
+    down_scale: Tensor | float | None = None,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    constant_b: bool = False,
+    batch_invariant: bool = False,
+) -> Tensor:
+    """As `matmux.moe`, and also under `torch.compile` and `torch.export`."""
+    if runs_directly(x):
+        return _native.moe(
+            x,
+            gate_up,
+            down,
+            ids,
+            weights,
+            activation=activation,
+            limit=limit,
+            interleaved=interleaved,
+            gate_up_scale=gate_up_scale,
+            down_scale=down_scale,
+            gate_up_bias=gate_up_bias,
+            down_bias=down_bias,
+            residual=residual,
+            out=out,
+            out_dtype=out_dtype,
+            constant_b=constant_b,
+            batch_invariant=batch_invariant,
+        )
+    given = (gate_up_scale, down_scale)
+    scales = [x.new_full((), s, dtype=torch.float32) if isinstance(s, int | float) else s for s in given]
+    # A scale that is made here is written by the previous kernel.
+    promises = (constant_b and not any(isinstance(scale, int | float) for scale in given), batch_invariant)
+    stored = (*split_weight(gate_up, "moe: gate_up", False), *split_weight(down, "moe: down", False))
+    dtype = out_dtype or (x if out is None else out).dtype
+    steps = (activation, limit, interleaved, *scales, gate_up_bias, down_bias, residual)
+    return deliver("moe", torch.ops.matmux.moe(x, *stored, dtype, ids, weights, *steps, *promises), out)
 
 
 def matmul_all_reduce(

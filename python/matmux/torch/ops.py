@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from matmux._native import Activation, Granularity, Pdl, ScaleUnit
 
 SCALE_BLOCK = 128
+GATED = ("swiglu", "geglu", "geglu_tanh", "swiglu_oai")
 
 _library = torch.library.Library("matmux", "DEF")
 
@@ -68,7 +69,7 @@ def register(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) 
 
 
 def _result_like(a: Tensor, n: int, activation: Activation | None, dtype: torch.dtype) -> Tensor:
-    return a.new_empty((*a.shape[:-1], n // 2 if activation == "swiglu" else n), dtype=dtype)
+    return a.new_empty((*a.shape[:-1], n // 2 if activation in GATED else n), dtype=dtype)
 
 
 def _matmul(
@@ -93,6 +94,11 @@ def _matmul(
     communicator: int | None = None,
     scale_b_per: ScaleUnit | None = None,
     form: str | None = None,
+    offsets: Tensor | None = None,
+    counts: Tensor | None = None,
+    limit: float | None = None,
+    interleaved: bool = False,
+    batch_invariant: bool = False,
 ) -> Tensor:
     return _native.matmul(
         a,
@@ -111,6 +117,11 @@ def _matmul(
         fast_accum=fast_accum,
         tf32=tf32,
         epilogue=epilogue,
+        offsets=offsets,
+        counts=counts,
+        limit=limit,
+        interleaved=interleaved,
+        batch_invariant=batch_invariant,
         communicator=communicator_numbered(communicator),
     )
 
@@ -118,17 +129,83 @@ def _matmul(
 def _fake_matmul(
     a: Tensor, b: Tensor, out_dtype: torch.dtype, activation: Activation | None, *rest: Any
 ) -> Tensor:
-    form = rest[16] if len(rest) > 16 else None  # The dispatcher leaves out trailing defaults.
-    return _result_like(a, joined_weight(b, form, True).shape[-1], activation, out_dtype)
+    form, offsets, counts = (*rest[16:], None, None, None)[:3]  # The dispatcher leaves out trailing defaults.
+    *stack, _, n = joined_weight(b, form, True).shape
+    if offsets is None and (stack or counts is not None) and (a.dim() == 2 or a.shape[0] == 1):
+        a = a.expand(stack[0] if stack else 1, -1, -1)
+    return _result_like(a, n, activation, out_dtype)
 
 
 register(
     "matmul(Tensor a, Tensor b, ScalarType out_dtype, str? activation, Tensor? scale_a, Tensor? scale_b, "
     "Tensor? out_scale, float? number_a, float? number_b, float? out_number, Tensor? bias, Tensor? residual, "
     "int? split_k, str? pdl, bool constant_b, bool fast_accum, bool tf32, str? epilogue, "
-    "int? communicator=None, str? scale_b_per=None, str? form=None) -> Tensor",
+    "int? communicator=None, str? scale_b_per=None, str? form=None, Tensor? offsets=None, "
+    "Tensor? counts=None, float? limit=None, bool interleaved=False, bool batch_invariant=False) -> Tensor",
     _matmul,
     _fake_matmul,
+)
+
+
+def _moe(
+    x: Tensor,
+    gate_up: Tensor,
+    gate_up_form: str | None,
+    down: Tensor,
+    down_form: str | None,
+    out_dtype: torch.dtype,
+    ids: Tensor,
+    weights: Tensor,
+    activation: Activation | None,
+    limit: float | None,
+    interleaved: bool,
+    gate_up_scale: Tensor | None,
+    down_scale: Tensor | None,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    residual: Tensor | None,
+    constant_b: bool,
+    batch_invariant: bool,
+) -> Tensor:
+    return _native.moe(
+        x,
+        joined_weight(gate_up, gate_up_form, False),
+        joined_weight(down, down_form, False),
+        ids,
+        weights,
+        activation=activation,
+        limit=limit,
+        interleaved=interleaved,
+        gate_up_scale=gate_up_scale,
+        down_scale=down_scale,
+        gate_up_bias=gate_up_bias,
+        down_bias=down_bias,
+        residual=residual,
+        out_dtype=out_dtype,
+        constant_b=constant_b,
+        batch_invariant=batch_invariant,
+    )
+
+
+def _fake_moe(
+    x: Tensor,
+    _gate_up: Tensor,
+    _form: str | None,
+    down: Tensor,
+    form: str | None,
+    dtype: torch.dtype,
+    *_: Any,
+) -> Tensor:
+    return _result_like(x, joined_weight(down, form, False).shape[-2], None, dtype)
+
+
+register(
+    "moe(Tensor x, Tensor gate_up, str? gate_up_form, Tensor down, str? down_form, ScalarType out_dtype, "
+    "Tensor ids, Tensor weights, str? activation, float? limit, bool interleaved, Tensor? gate_up_scale, "
+    "Tensor? down_scale, Tensor? gate_up_bias, Tensor? down_bias, Tensor? residual, bool constant_b, "
+    "bool batch_invariant) -> Tensor",
+    _moe,
+    _fake_moe,
 )
 
 

@@ -8,6 +8,14 @@
 
 namespace matmux {
 
+/// The RMSNorm that x passes through first. It shares the quantiser's kernel, if there is one.
+struct InputNorm {
+  /// (1,K).
+  ConstView weight;
+  float epsilon = 1e-6F;
+  std::optional<ResidualAdd> add{};
+};
+
 /// Scales are BF16, FP16 or FP32, and multiply. Each 16-bit one costs a small launch, which widens it.
 struct LinearOptions {
   /// (1,1); (N,1) per channel; or (ceil(N/128), ceil(K/128)) per block. An FP8 or INT8 weight needs it.
@@ -19,8 +27,9 @@ struct LinearOptions {
   std::optional<bool> quantize_input{};
   /// By default: `tensor` with an input_scale, `group` with block scales, and otherwise `token`.
   std::optional<Granularity> granularity{};
+  std::optional<InputNorm> norm{};
   /// A promise that the weight and its scale have not been written since the last synchronisation, as in
-  /// Options::constant_b. A call that quantises x needs none.
+  /// Options::constant_b. A call that quantises or normalises x needs none.
   bool constant_weight = false;
   /// With it, each rank holds a part of K, as in matmul_all_reduce().
   Communicator* communicator = nullptr;
@@ -29,9 +38,12 @@ struct LinearOptions {
   std::optional<ConstView> bias{};
   std::optional<ConstView> residual{};
   Activation activation = Activation::none;
+  std::optional<float> limit{};
+  bool interleaved = false;
+  bool batch_invariant = false;
   Pdl pdl = Pdl::automatic;
   Stream stream = nullptr;
-  /// A call may hold two of its buffers at once: one for the quantised x, and one for the product.
+  /// A call may hold two of its buffers at once: one for what becomes of x, and one for the product.
   Allocator* allocator = nullptr;
 };
 

@@ -31,6 +31,8 @@ struct QuantizeOptions {
   std::optional<ConstView> prefetch{};
   /// Comes before the norm.
   std::optional<ResidualAdd> add{};
+  /// As in Options. It rules out a dynamic scale for the whole tensor.
+  bool batch_invariant = false;
 };
 
 /// Fills `q` (e4m3, e5m2 or i8) and `scale` (f32) so that x is close to q * scale. `x` is (M,K), in BF16,
@@ -46,6 +48,7 @@ struct NormOptions {
   Stream stream = nullptr;
   std::optional<ConstView> prefetch{};
   std::optional<ResidualAdd> add{};
+  bool batch_invariant = false;
 };
 
 /// The same RMSNorm, for a product that takes its input unquantised: `y` is BF16, FP16 or FP32. An engine's

@@ -131,6 +131,7 @@ def quantize(
     pdl: Pdl | None = None,
     prefetch: object = None,
     residual: None = None,
+    batch_invariant: bool = False,
 ) -> tuple[_Array, _Array]: ...
 @overload
 def quantize(
@@ -144,6 +145,7 @@ def quantize(
     pdl: Pdl | None = None,
     prefetch: object = None,
     residual: _Array,
+    batch_invariant: bool = False,
 ) -> tuple[_Array, _Array, _Array]: ...
 @overload
 def rms_norm(
@@ -154,6 +156,7 @@ def rms_norm(
     pdl: Pdl | None = None,
     prefetch: object = None,
     residual: None = None,
+    batch_invariant: bool = False,
 ) -> _Array: ...
 @overload
 def rms_norm(
@@ -164,6 +167,7 @@ def rms_norm(
     pdl: Pdl | None = None,
     prefetch: object = None,
     residual: _Array,
+    batch_invariant: bool = False,
 ) -> tuple[_Array, _Array]: ...
 def linear(
     x: _Array,
@@ -174,13 +178,19 @@ def linear(
     input_scale: object = None,
     quantize_input: bool | None = None,
     granularity: Granularity | None = None,
+    norm_weight: object = None,
+    epsilon: float = 1e-6,
+    norm_residual: object = None,
     residual: object = None,
     activation: Activation | None = None,
+    limit: float | None = None,
+    interleaved: bool = False,
+    batch_invariant: bool = False,
     out: _Array | None = None,
     pdl: Pdl | None = None,
     constant_weight: bool = False,
     communicator: Communicator | None = None,
-) -> _Array: ...
+) -> _Array | Any: ...
 def pack(
     weight: _Array, format: str, scale: object, zero: object, global_scale: object, group: int | None
 ) -> tuple[_Array, str]: ...

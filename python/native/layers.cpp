@@ -22,6 +22,16 @@ Array& new_scales(CallFrame& call, Granularity granularity, std::int64_t k) {
   return call.new_output("scale", per_token(call, ceil_div(k, kScaleBlock)), DType::f32, Order::tokens_first);
 }
 
+/// Sets `add`, if there is a residual, and then returns the array for x + residual.
+nb::handle read_residual(CallFrame& call, std::string_view name, nb::handle residual,
+                         std::optional<ResidualAdd>& add) {
+  if (residual.is_none()) return {};
+  const View stream = require_per_token(call, call.input(name, residual), call.first().shape().back());
+  Array& sum = call.new_output("sum", call.first().shape(), stream.type);
+  add = {stream, sum.matrix()};
+  return sum.object();
+}
+
 /// Reads the keywords that quantize and rms_norm share. Returns the array for x + residual, or null.
 template <class StepOptions>
 nb::handle read_steps(CallFrame& call, StepOptions& options, float epsilon, Text pdl, nb::handle prefetch,
@@ -29,21 +39,18 @@ nb::handle read_steps(CallFrame& call, StepOptions& options, float epsilon, Text
   options.epsilon = epsilon;
   options.pdl = pdl_from(call, pdl);
   if (!prefetch.is_none()) options.prefetch = Weight(call, "prefetch", prefetch).view();
-  if (residual.is_none()) return {};
-  const View stream = require_per_token(call, call.input("residual", residual), call.first().shape().back());
-  Array& sum = call.new_output("sum", call.first().shape(), stream.type);
-  options.add = {stream, sum.matrix()};
-  return sum.object();
+  return read_residual(call, "residual", residual, options.add);
 }
 
 nb::tuple quantize_tokens(nb::handle x_object, std::string_view granularity, nb::handle dtype,
                           nb::handle given_scale, nb::handle norm_weight, float epsilon, Text pdl,
-                          nb::handle prefetch, nb::handle residual) {
+                          nb::handle prefetch, nb::handle residual, bool batch_invariant) {
   refuse_tracers("quantize", x_object);
   CallFrame call("quantize", "x", x_object);
   const View x = tokens_of(call);
   QuantizeOptions options{.granularity = granularity_from(call, granularity),
-                          .static_scale = !given_scale.is_none()};
+                          .static_scale = !given_scale.is_none(),
+                          .batch_invariant = batch_invariant};
   Array& values = call.new_output("q", call.first().shape(),
                                   dtype.is_none() ? DType::e4m3 : dtype_from("quantize", "dtype", dtype));
   Array& scales =
@@ -60,12 +67,12 @@ nb::tuple quantize_tokens(nb::handle x_object, std::string_view granularity, nb:
 }
 
 nb::object normalize_tokens(nb::handle x_object, nb::handle weight_object, float epsilon, Text pdl,
-                            nb::handle prefetch, nb::handle residual) {
+                            nb::handle prefetch, nb::handle residual, bool batch_invariant) {
   refuse_tracers("rms_norm", x_object);
   CallFrame call("rms_norm", "x", x_object);
   const View x = tokens_of(call);
   const View weight = matrix_of(call, call.input("weight", weight_object));
-  NormOptions options;
+  NormOptions options{.batch_invariant = batch_invariant};
   const nb::handle sum = read_steps(call, options, epsilon, pdl, prefetch, residual);
   Array& result = call.new_output("y", call.first().shape(), x.type);
   const View y = result.matrix();
@@ -97,8 +104,9 @@ View weight_scale_from(CallFrame& call, nb::handle object) {
 
 nb::object apply_linear(nb::handle x_object, nb::handle weight_object, nb::handle bias,
                         nb::handle weight_scale, nb::handle input_scale, std::optional<bool> quantize_input,
-                        Text granularity, nb::handle residual, Text activation, nb::handle out, Text pdl,
-                        bool constant_weight, Ranks* ranks) {
+                        Text granularity, nb::handle norm_weight, float epsilon, nb::handle norm_residual,
+                        nb::handle residual, Text activation, std::optional<float> limit, bool interleaved,
+                        bool batch_invariant, nb::handle out, Text pdl, bool constant_weight, Ranks* ranks) {
   refuse_tracers("linear", x_object);
   CallFrame call("linear", "x", x_object);
   const View x = tokens_of(call);
@@ -113,12 +121,23 @@ nb::object apply_linear(nb::handle x_object, nb::handle weight_object, nb::handl
                         .bias = epilogue.bias,
                         .residual = epilogue.residual,
                         .activation = epilogue.activation,
+                        .limit = limit,
+                        .interleaved = interleaved,
+                        .batch_invariant = batch_invariant,
                         .pdl = pdl_from(call, pdl)};
   const bool copies_scale = !weight_scale.is_none() && is_e8m0(weight_scale);
   if (!weight_scale.is_none())
     options.weight_scale = weight_scale_from(call, copies_scale ? in_float32(weight_scale) : weight_scale);
   if (!input_scale.is_none()) options.input_scale = matrix_of(call, call.input("input_scale", input_scale));
   if (granularity) options.granularity = granularity_from(call, *granularity);
+  nb::handle sum;
+  if (!norm_weight.is_none()) {
+    InputNorm& norm =
+        options.norm.emplace(InputNorm{matrix_of(call, call.input("norm_weight", norm_weight)), epsilon});
+    sum = read_residual(call, "norm_residual", norm_residual, norm.add);
+  } else if (!norm_residual.is_none()) {
+    fail(ErrorKind::argument, "linear: norm_residual is added before a norm, but norm_weight is None");
+  }
   options.constant_weight = constant_weight && !copies_scale;
   // The previous kernel may still be using memory that was allocated here, or filling a copy that was made
   // here.
@@ -138,7 +157,7 @@ nb::object apply_linear(nb::handle x_object, nb::handle weight_object, nb::handl
       linear(y, x, weight, context, options);
     });
   });
-  return result.object();
+  return sum ? nb::make_tuple(result.object(), sum) : result.object();
 }
 
 }  // namespace
@@ -147,24 +166,27 @@ void bind_layers(nb::module_& module) {
   module.def("quantize", &quantize_tokens, "x"_a.none(), "granularity"_a = "token", nb::kw_only(),
              "dtype"_a = nb::none(), "scale"_a = nb::none(), "norm_weight"_a = nb::none(),
              "epsilon"_a = QuantizeOptions{}.epsilon, "pdl"_a = nb::none(), "prefetch"_a = nb::none(),
-             "residual"_a = nb::none(),
+             "residual"_a = nb::none(), "batch_invariant"_a = false,
              "Returns (q, scale), with x close to q * scale, and one scale for each 'tensor', 'token' or "
              "'group' of 128.\n\n"
              "q is float8_e4m3fn unless dtype says otherwise. With norm_weight, RMSNorm comes first. With "
              "residual,\nx + residual stands for x, and is returned as a third result.");
   module.def("rms_norm", &normalize_tokens, "x"_a.none(), "weight"_a.none(), nb::kw_only(),
              "epsilon"_a = NormOptions{}.epsilon, "pdl"_a = nb::none(), "prefetch"_a = nb::none(),
-             "residual"_a = nb::none(),
+             "residual"_a = nb::none(), "batch_invariant"_a = false,
              "x / sqrt(mean(x^2) + epsilon) * weight, rounded once to x's type.\n\n"
              "With residual, x + residual stands for x, and is returned as a second result.");
   module.def(
       "linear", &apply_linear, "x"_a.none(), "weight"_a.none(), "bias"_a = nb::none(), nb::kw_only(),
       "weight_scale"_a = nb::none(), "input_scale"_a = nb::none(), "quantize_input"_a = nb::none(),
-      "granularity"_a = nb::none(), "residual"_a = nb::none(), "activation"_a = nb::none(),
-      "out"_a = nb::none(), "pdl"_a = nb::none(), "constant_weight"_a = false, "communicator"_a = nb::none(),
+      "granularity"_a = nb::none(), "norm_weight"_a = nb::none(), "epsilon"_a = InputNorm{}.epsilon,
+      "norm_residual"_a = nb::none(), "residual"_a = nb::none(), "activation"_a = nb::none(),
+      "limit"_a = nb::none(), "interleaved"_a = false, "batch_invariant"_a = false, "out"_a = nb::none(),
+      "pdl"_a = nb::none(), "constant_weight"_a = false, "communicator"_a = nb::none(),
       "activation(x @ weight.T + bias) + residual, for a wide, FP8, INT8 or packed weight of (N, K).\n\n"
       "Scales are as checkpoints hold them. For an FP8 or INT8 weight, x is quantised first, unless\n"
-      "quantize_input is False.");
+      "quantize_input is False. With norm_weight, RMSNorm comes before that. With norm_residual too,\n"
+      "x + norm_residual stands for x, and is returned as a second result.");
 }
 
 }  // namespace matmux::python

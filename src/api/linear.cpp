@@ -115,6 +115,19 @@ ConstView in_f32(const ConstView& scale, const View& copy, const Context& contex
   return copy;
 }
 
+/// Fills `a`, and any `scale_a`, in one kernel.
+void normalize_and_quantize(const View& a, const View& scale_a, const ConstView& x, const Context& context,
+                            const std::optional<InputNorm>& norm, QuantizeOptions steps) {
+  if (norm) {
+    steps.norm_weight = norm->weight;
+    steps.epsilon = norm->epsilon;
+    steps.add = norm->add;
+  }
+  if (size_of(a.type) == 1) return quantize(a, scale_a, x, context, steps);
+  rms_norm(a, x, steps.norm_weight.value_or(ConstView{}), context,
+           {steps.epsilon, steps.pdl, steps.stream, steps.prefetch, steps.add, steps.batch_invariant});
+}
+
 }  // namespace
 
 void linear(const View& y, const ConstView& x, const ConstView& weight, const Context& context,
@@ -126,40 +139,51 @@ void linear(const View& y, const ConstView& x, const ConstView& weight, const Co
   const auto scale_b =
       options.weight_scale ? std::optional(options.weight_scale->transposed()) : std::nullopt;
 
-  View q =
-      granularity ? View{nullptr, input_code_type(weight), x.rows, x.cols, round_up(x.cols, 16)} : View{};
+  const bool rewrites_x = granularity || options.norm;
+  View rewritten;
+  if (rewrites_x)
+    rewritten = {nullptr, granularity ? input_code_type(weight) : x.type, x.rows, x.cols,
+                 round_up(x.cols, 16)};
   View scale_a =
       granularity && !options.input_scale ? scales_of(x, *granularity) : widened(options.input_scale);
   View wide_scale_b = widened(scale_b);
-  const Buffer scratch = place({&q, &scale_a, &wide_scale_b}, context, options);
+  const Buffer scratch = place({&rewritten, &scale_a, &wide_scale_b}, context, options);
 
-  // The previous kernel may be the one that last used the borrowed memory.
+  // The previous kernel may be the one that last used the borrowed memory. A product cannot start until the
+  // kernel that rewrites x has seen all earlier work complete, whatever wrote the weight.
   Options product{.bias = options.bias,
                   .residual = options.residual,
                   .activation = options.activation,
+                  .limit = options.limit,
+                  .interleaved = options.interleaved,
                   .pdl = scratch && options.pdl == Pdl::no_wait ? Pdl::on : options.pdl,
-                  .constant_b = options.constant_weight && wide_scale_b.empty(),
+                  .constant_b = rewrites_x || (options.constant_weight && wide_scale_b.empty()),
+                  .batch_invariant = options.batch_invariant,
                   .stream = options.stream,
                   .allocator = options.allocator};
   if (scale_b) product.scale_b = in_f32(*scale_b, wide_scale_b, context, product);
-  if (granularity) {
-    if (options.input_scale) {
-      // quantize() only reads a static scale.
-      scale_a.data = const_cast<void*>(in_f32(*options.input_scale, scale_a, context, product).data);
-      scale_a.rows = scale_a.cols = 1;
-    }
-    quantize(q, scale_a, x, context,
-             {.granularity = *granularity,
-              .static_scale = options.input_scale.has_value(),
-              .pdl = product.pdl,
-              .stream = options.stream,
-              .prefetch = b});
-    product.scale_a = scale_a;
-    // The product cannot start until the quantiser has seen all earlier work complete, whatever wrote the
-    // weight.
-    product.constant_b = true;
+  if (options.input_scale) {
+    // quantize() only reads a static scale.
+    scale_a = {const_cast<void*>(in_f32(*options.input_scale, scale_a, context, product).data), DType::f32, 1,
+               1};
   }
-  const ConstView a = granularity ? ConstView(q) : x;
+  if (granularity) product.scale_a = scale_a;
+  const ConstView a = rewrites_x ? ConstView(rewritten) : x;
+
+  if (options.norm && options.norm->add) {
+    // A mistake must be found before the sum is stored.
+    Argument{"linear", "y", y}.require_apart_from({"linear", "sum", options.norm->add->sum});
+    Problem::of(y, a, b, product);
+  }
+  if (rewrites_x) {
+    normalize_and_quantize(rewritten, scale_a, x, context, options.norm,
+                           {.granularity = granularity.value_or(Granularity::token),
+                            .static_scale = options.input_scale.has_value(),
+                            .pdl = product.pdl,
+                            .stream = options.stream,
+                            .prefetch = b,
+                            .batch_invariant = options.batch_invariant || is_always_batch_invariant()});
+  }
   if (options.communicator != nullptr) return matmul_all_reduce(y, a, b, *options.communicator, product);
   matmul(y, a, b, context, product);
 }

@@ -9,6 +9,10 @@ namespace {
 
 constexpr std::initializer_list<DType> kWideFloats = {DType::bf16, DType::f16, DType::f32};
 
+bool is_batch_invariant(const QuantizeOptions& options) {
+  return options.batch_invariant || is_always_batch_invariant();
+}
+
 /// Checks what quantize() and rms_norm() share. `scales` is empty for the latter.
 void check_arguments(const Argument& values, const Argument& scales, const ConstView& x,
                      const Argument& weight, const QuantizeOptions& options) {
@@ -66,7 +70,7 @@ void launch(const View& q, const View& scale, const ConstView& x, const Context&
                           .adds_residual = options.add.has_value(),
                           .residual = add.residual.type,
                           .is_aligned = is_aligned};
-  detail::backend_of(context).quantize({q, scale, x, options, form});
+  detail::backend_of(context).quantize({q, scale, x, options, form, is_batch_invariant(options)});
 }
 
 /// Even with no rows a GPU launches the kernel, because its wait is what makes constant_b safe for the next
@@ -85,6 +89,12 @@ void quantize(const View& q, const View& scale, const ConstView& x, const Contex
     fail(ErrorKind::argument,
          "quantize: a static scale is for the whole tensor, but the granularity is finer");
   }
+  // MATMUX_BATCH_INVARIANT alone allows it, since weights are quantised this way too.
+  if (options.batch_invariant && options.granularity == Granularity::tensor && !options.static_scale) {
+    fail(ErrorKind::argument,
+         "quantize: a scale that is found for the whole tensor depends on every row, so it cannot be "
+         "batch-invariant");
+  }
   check_arguments(values, scales, x, {"quantize", "norm_weight", options.norm_weight.value_or(ConstView{})},
                   options);
   scales.require_shape(options.granularity == Granularity::tensor ? 1 : x.rows,
@@ -99,7 +109,8 @@ void rms_norm(const View& y, const ConstView& x, const ConstView& weight, const 
                               .pdl = options.pdl,
                               .stream = options.stream,
                               .prefetch = options.prefetch,
-                              .add = options.add};
+                              .add = options.add,
+                              .batch_invariant = options.batch_invariant};
   const Argument values{"rms_norm", "y", y};
   values.require_type(kWideFloats);
   check_arguments(values, {}, x, {"rms_norm", "weight", weight}, steps);

@@ -50,6 +50,7 @@ struct QuantizeCall {
   const ConstView& x;
   const QuantizeOptions& options;
   Quantization form;
+  bool batch_invariant = false;
 
   [[nodiscard]] std::string_view operation() const { return form.has_scales() ? "quantize" : "rms_norm"; }
 

@@ -203,8 +203,10 @@ void Queue::launch(const Quantizers::Passes& passes, const QuantizeCall& call, i
     require("sum", call.options.add->sum);
   }
 
-  // A thread takes four runs of eight, unless there are too few rows to fill the GPU that way.
-  const std::int64_t elements_a_thread = call.x.rows < units ? 8 : 32;
+  // A thread takes four runs of eight, unless there are too few rows to fill the GPU that way. That choice
+  // sets the order of a norm's sum.
+  const bool keeps_order = call.batch_invariant && call.form.normalizes;
+  const std::int64_t elements_a_thread = call.x.rows < units || keeps_order ? 8 : 32;
   const auto threads = static_cast<int>(std::clamp<std::int64_t>(
       round_up(ceil_div(call.x.cols, elements_a_thread), 32), 32, call.form.most_threads()));
   QuantizeParams params = call.params();

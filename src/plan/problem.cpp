@@ -163,11 +163,6 @@ void note_grouping(Problem& problem, const ConstView& c, const ConstView& a, con
   problem.batch = batch;
 }
 
-bool is_always_batch_invariant() {
-  static const bool is_set = environment("MATMUX_BATCH_INVARIANT") == "1";
-  return is_set;
-}
-
 }  // namespace
 
 Problem Problem::grouped(Grouping how, std::int64_t count) const {
@@ -176,6 +171,11 @@ Problem Problem::grouped(Grouping how, std::int64_t count) const {
   problem.groups = count;
   problem.batch = batches_rows(how) ? count : 1;
   return problem;
+}
+
+bool is_always_batch_invariant() {
+  static const bool is_set = environment("MATMUX_BATCH_INVARIANT") == "1";
+  return is_set;
 }
 
 Problem Problem::with(const Packing& weight) const {

@@ -49,6 +49,9 @@ Problem describe_product(std::string_view operation, const ConstView& c, const C
 
 void validate(const Problem& problem, std::string_view operation);
 
+/// MATMUX_BATCH_INVARIANT=1.
+bool is_always_batch_invariant();
+
 /// Whether rows are contiguous, do not overlap, and start at multiples of `bytes`.
 bool has_rows_aligned_to(const ConstView& view, std::int64_t bytes);
 

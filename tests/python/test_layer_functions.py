@@ -69,6 +69,34 @@ def test_a_block_compiles_whole_and_gives_the_same_bits(device):
     torch.testing.assert_close(restored, wanted, rtol=2**-4, atol=1e-3)
 
 
+@pytest.mark.parametrize("scale_shape", [None, (N, 1), (2, 3)])
+def test_a_norm_in_linear_equals_the_separate_calls(device, scale_shape):
+    x, codes = operands(device)
+    norm, residual = torch.randn(K).to(x), torch.randn_like(x)
+    if scale_shape is None:
+        weight, scale = codes.to(BF16), None
+        wanted = matmux.matmul(matmux.rms_norm(x, norm, residual=residual, epsilon=9)[0], weight.T)
+    else:
+        weight, scale = codes, powers_of_two(*scale_shape).to(device)
+        granularity = "token" if scale_shape == (N, 1) else "group"
+        q, found, _ = matmux.quantize(x, granularity, norm_weight=norm, residual=residual, epsilon=9)
+        wanted = matmux.matmul(q, weight.T, scale_a=found, scale_b=scale.T)
+    y, stream = matmux.linear(
+        x, weight, weight_scale=scale, norm_weight=norm, epsilon=9, norm_residual=residual
+    )
+    assert torch.equal(stream, x + residual)
+    torch.testing.assert_close(y, wanted, rtol=2**-7, atol=0.01)
+
+
+def test_a_normalised_row_keeps_its_bits_in_any_batch(device):
+    x, norm = torch.randn(600, 4096, device=device), torch.randn(4096, device=device)
+    weight = torch.randn(16, 4096, device=device)
+    many, few = (matmux.linear(rows, weight, norm_weight=norm, batch_invariant=True) for rows in (x, x[:3]))
+    assert torch.equal(many[:3], few)
+    with pytest.raises(ValueError, match="cannot be batch-invariant"):
+        matmux.quantize(x, "tensor", batch_invariant=True)
+
+
 def test_mistakes_are_named():
     x, codes = operands("cpu")
     with pytest.raises(ValueError, match="needs its weight_scale"):

@@ -254,6 +254,9 @@ def linear(
     granularity: Granularity | None = None,
     residual: Tensor | None = None,
     activation: Activation | None = None,
+    limit: float | None = None,
+    interleaved: bool = False,
+    batch_invariant: bool = False,
     constant_weight: bool = False,
     communicator: Communicator | None = None,
 ) -> Tensor:
@@ -269,12 +272,14 @@ def linear(
             granularity=granularity,
             residual=residual,
             activation=activation,
+            limit=limit,
+            interleaved=interleaved,
+            batch_invariant=batch_invariant,
             constant_weight=constant_weight,
             communicator=communicator,
         )
     stored = split_weight(weight, "linear: weight", is_transposed=False)
     scales = (weight_scale, input_scale, quantize_input, granularity)
-    result: Tensor = torch.ops.matmux.linear(
-        x, *stored, activation, bias, *scales, residual, constant_weight, number_of(communicator)
-    )
+    options = (constant_weight, number_of(communicator), limit, interleaved, batch_invariant)
+    result: Tensor = torch.ops.matmux.linear(x, *stored, activation, bias, *scales, residual, *options)
     return result

@@ -309,6 +309,9 @@ def _linear(
     residual: Tensor | None,
     constant_weight: bool,
     communicator: int | None,
+    limit: float | None = None,
+    interleaved: bool = False,
+    batch_invariant: bool = False,
 ) -> Tensor:
     return _native.linear(
         x,
@@ -320,6 +323,9 @@ def _linear(
         granularity=granularity,
         residual=residual,
         activation=activation,
+        limit=limit,
+        interleaved=interleaved,
+        batch_invariant=batch_invariant,
         constant_weight=constant_weight,
         communicator=communicator_numbered(communicator),
     )
@@ -335,7 +341,7 @@ def _fake_linear(
 register(
     "linear(Tensor x, Tensor weight, str? form, str? activation, Tensor? bias, Tensor? weight_scale, "
     "Tensor? input_scale, bool? quantize_input, str? granularity, Tensor? residual, bool constant_weight, "
-    "int? communicator) -> Tensor",
+    "int? communicator, float? limit=None, bool interleaved=False, bool batch_invariant=False) -> Tensor",
     _linear,
     _fake_linear,
 )

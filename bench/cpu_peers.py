@@ -1,6 +1,5 @@
 """Times matmux on the CPU beside NumPy and PyTorch, in turns, through the Python interface."""
 
-import statistics
 import time
 from collections.abc import Callable
 from functools import partial
@@ -20,7 +19,8 @@ SHAPES = [
 ]
 
 
-def median_ms(*calls: Callable[[], object]) -> list[float]:
+def least_ms(*calls: Callable[[], object]) -> list[float]:
+    """The least time of each call, since other programs on the machine only ever add to it."""
     times: list[list[float]] = [[] for _ in calls]
     for _ in range(5):
         for call, record in zip(calls, times, strict=True):
@@ -31,13 +31,13 @@ def median_ms(*calls: Callable[[], object]) -> list[float]:
             while (start := time.perf_counter()) < deadline or len(record) < enough:
                 call()
                 record.append(time.perf_counter() - start)
-    return [1e3 * statistics.median(record) for record in times]
+    return [1e3 * min(record) for record in times]
 
 
 def report(
     shape: tuple[int, int, int], title: str, peer: Callable[[], object], ours: Callable[[], object]
 ) -> None:
-    theirs_ms, ours_ms = median_ms(peer, ours)
+    theirs_ms, ours_ms = least_ms(peer, ours)
     print(
         f"{shape!s:20} {title:36} {theirs_ms:9.3f} ms {ours_ms:9.3f} ms {theirs_ms / ours_ms:6.2f}x",
         flush=True,
@@ -67,6 +67,11 @@ def main() -> None:
             linear,
             partial(matmux.matmul, a, w.T, scale_a=scale_a, scale_b=scale_w.T),
         )
+        for packed in ("int4", "mxfp4", "nvfp4", "lossless"):
+            ours = partial(matmux.matmul, x, matmux.pack(weight, packed).T)
+            report(shape, f"{packed} against PyTorch's BF16", linear, ours)
+        a, w = (matmux.quantize(wide, dtype="i8")[0] for wide in (x, weight))
+        report(shape, "INT8 against PyTorch", partial(torch._int_mm, a, w.T), partial(matmux.matmul, a, w.T))
 
 
 if __name__ == "__main__":

@@ -1,30 +1,47 @@
+// A product on the CPU: it cuts c into tiles for the threads, and runs the epilogue on each tile's sums.
+// Highway compiles this file for each instruction set, so that the compiler vectorizes the epilogue's loops
+// for it.
+#include <hwy/aligned_allocator.h>
+
 #include <algorithm>
 #include <functional>
 #include <vector>
 
 #include "backend/cpu/kernels.hpp"
 #include "backend/cpu/tile.hpp"
+#include "plan/cpu_blocked.hpp"
 #include "support/parallel.hpp"
 
-namespace matmux::cpu {
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backend/cpu/multiply.cpp"
+#include <hwy/foreach_target.h>  // before highway.h
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace matmux::cpu::HWY_NAMESPACE {
 namespace {
 
 using std::int64_t;
 
 constexpr double kProductsWorthThreads = 1 << 18;
 
-/// A tile's sums, from zero.
+/// A tile's sums, from zero. The kernels also sum `lead` columns before the tile's first, which are dropped.
 template <class Sum>
 class Sums {
  public:
-  Sums(int64_t rows, int64_t cols) : rows_(rows), cols_(cols), values_(rows * pitch_for(cols)) {}
+  Sums(int64_t rows, int64_t cols, int64_t lead = 0) : rows_(rows), cols_(lead + cols), lead_(lead) {
+    if (rows == 0) return;
+    values_ = hwy::AllocateAligned<Sum>(rows * pitch_for(cols_));
+    if (!values_) throw std::bad_alloc();
+    std::fill_n(values_.get(), rows * pitch_for(cols_), 0);
+  }
 
-  [[nodiscard]] View view() { return {values_.data(), dtype_of<Sum>(), rows_, cols_, pitch_for(cols_)}; }
-  [[nodiscard]] Sum* row(int64_t index) { return values_.data() + index * pitch_for(cols_); }
+  [[nodiscard]] View view() { return {values_.get(), dtype_of<Sum>(), rows_, cols_, pitch_for(cols_)}; }
+  [[nodiscard]] Sum* row(int64_t index) { return values_.get() + index * pitch_for(cols_) + lead_; }
 
  private:
-  int64_t rows_, cols_;
-  std::vector<Sum> values_;
+  int64_t rows_, cols_, lead_;
+  hwy::AlignedFreeUniquePtr<Sum[]> values_;
 };
 
 struct Tile {
@@ -43,9 +60,8 @@ class Product {
         call_(call),
         params_(call.epilogue(problem)),
         scales_(call.block_scales(problem)),
-        a_{call.a, scales_.a, 1, kScaleBlock},
-        b_{Piece{call.b.transposed(), scales_.b, kScaleBlock, kScaleBlock, 0, 0, call.packed_matrix()}
-               .transposed()} {}
+        a_{call.a, scales_.a, 1},
+        b_{call.b.transposed(), scales_.b, kScaleBlock, call.packed_matrix()} {}
 
   void run() {
     const int64_t elements = config_.planes * problem_.m * problem_.n;
@@ -84,11 +100,16 @@ class Product {
   }
 
   [[nodiscard]] Sums<Sum> sum(const Tile& tile, int64_t begin, int64_t end) const {
-    Sums<Sum> sums(tile.rows, tile.cols);
-    if (begin < end && tile.rows > 0) {  // otherwise the operands may be null
-      add_product(sums.view(), a_.block(tile.m, begin, tile.rows, end - begin),
-                  b_.block(begin, tile.n, end - begin, tile.cols), config_.tiling.k);
-    }
+    // A packed weight is read in whole units, but the up half of a gated one may start inside a unit.
+    const int64_t lead = call_.b.is_packed() ? tile.n % kUnitRows : 0;
+    Sums<Sum> sums(tile.rows, tile.cols, lead);
+    if (begin >= end || tile.rows == 0) return sums;  // The operands may be null.
+    const Lines a = a_.part(tile.m, begin, tile.rows, end - begin);
+    const Lines b = b_.part(tile.n - lead, begin, lead + tile.cols, end - begin);
+    const bool is_invariant = problem_.batch_invariant;
+    if (is_invariant || !add_few_rows(sums.view(), a, b))
+      add_outer_products(sums.view(), a, b, problem_.mainloop(),
+                         is_invariant ? kInvariantDepth : config_.tiling.k);
     return sums;
   }
 
@@ -163,7 +184,7 @@ class Product {
   const Call& call_;
   EpilogueParams params_;
   BlockScales scales_;
-  Piece a_, b_;
+  Lines a_, b_;
   Buffer planes_;
 };
 
@@ -174,4 +195,17 @@ void multiply(const Problem& problem, const Config& config, const Schedule& sche
   Product<float>(problem, config, schedule, call).run();
 }
 
+}  // namespace matmux::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace matmux::cpu {
+
+HWY_EXPORT(multiply);
+
+void multiply(const Problem& problem, const Config& config, const Schedule& schedule, const Call& call) {
+  HWY_DYNAMIC_DISPATCH(multiply)(problem, config, schedule, call);
+}
+
 }  // namespace matmux::cpu
+#endif

@@ -1,5 +1,5 @@
-// Turns a piece of any type and layout into rows of FP32. Highway includes this once for each instruction
-// set.
+// Loads operands of any type and layout into vectors of FP32, and into panels. Highway includes this once
+// for each instruction set.
 #if defined(MATMUX_CPU_WIDEN_INL) == defined(HWY_TARGET_TOGGLE)
 #ifdef MATMUX_CPU_WIDEN_INL
 #undef MATMUX_CPU_WIDEN_INL
@@ -11,9 +11,14 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <type_traits>
 
+#include "backend/cpu/prefetcher.hpp"
 #include "backend/cpu/tile.hpp"
+
+/// For a lambda whose vectors must stay in registers.
+#define MATMUX_INLINED_LAMBDA HWY_ATTR __attribute__((always_inline))
 
 HWY_BEFORE_NAMESPACE();
 namespace matmux::cpu::HWY_NAMESPACE {
@@ -22,15 +27,24 @@ namespace hn = hwy::HWY_NAMESPACE;
 using std::int64_t;
 using Floats = hn::CappedTag<float, 16>;
 using Halves = hn::Rebind<std::uint16_t, Floats>;
+using Words = hn::RebindToUnsigned<Floats>;
+using Integers = hn::RebindToSigned<Floats>;
 using Vector = hn::Vec<Floats>;
+using Bits = hn::Vec<Words>;
 
 constexpr int64_t kLanes = hn::MaxLanes(Floats());
-constexpr int kRowsAhead = 6;
+constexpr bool kHas32Registers = HWY_ARCH_X86 ? HWY_TARGET <= HWY_AVX3 : HWY_TARGET != HWY_SCALAR;
+
+HWY_INLINE Bits bits(u32 value) { return hn::Set(Words(), value); }
+HWY_INLINE Vector as_floats(Bits value) { return hn::BitCast(Floats(), value); }
+HWY_INLINE Bits select_bits(Bits mask, Bits yes, Bits no) {
+  return hn::Or(hn::And(mask, yes), hn::AndNot(mask, no));
+}
 
 HWY_INLINE auto load_widened(const float* from) { return hn::LoadU(Floats(), from); }
 
 HWY_INLINE auto load_widened(const Bf16* from) {
-  const auto words = hn::PromoteTo(hn::RebindToUnsigned<Floats>(), hn::LoadU(Halves(), &from->bits));
+  const auto words = hn::PromoteTo(Words(), hn::LoadU(Halves(), &from->bits));
   return hn::BitCast(Floats(), hn::ShiftLeft<16>(words));
 }
 
@@ -61,8 +75,8 @@ HWY_INLINE auto load_widened(const E4m3* from) {
 }
 
 HWY_INLINE auto load_widened(const Int8* from) {
-  return hn::ConvertTo(Floats(), hn::PromoteTo(hn::RebindToSigned<Floats>(),
-                                               hn::LoadU(hn::Rebind<std::int8_t, Floats>(), from)));
+  return hn::ConvertTo(Floats(),
+                       hn::PromoteTo(Integers(), hn::LoadU(hn::Rebind<std::int8_t, Floats>(), from)));
 }
 
 template <class In>
@@ -71,53 +85,84 @@ constexpr bool kHasVectorLoad = std::is_same_v<In, float> || std::is_same_v<In, 
                                 (kHasHalfConversion && (std::is_same_v<In, F16> || std::is_same_v<In, E4m3> ||
                                                         std::is_same_v<In, E5m2>));
 
-/// Rows of FP32.
+/// FP32 holds a sum of so many INT8 products exactly.
+constexpr int kExactDepth = (1 << 24) / (128 * 128);
+
+/// Rows of 32-bit words. A word is one FP32, or several narrower neighbours along K.
 struct Panel {
   float* data;
   int64_t pitch;
 
-  [[nodiscard]] float* row(int64_t index) const { return data + index * pitch; }
+  template <class Element = float>
+  [[nodiscard]] Element* row(int64_t index) const {
+    return reinterpret_cast<Element*>(data + index * pitch);
+  }
+  [[nodiscard]] Panel from(int64_t down, int64_t across) const { return {row(down) + across, pitch}; }
 };
 
-/// Widens a square whose columns are contiguous. Each round of unzipping moves one bit of the lane's index
-/// into the vector's.
-template <class In>
-HWY_INLINE void widen_square(const In* from, int64_t col_stride, const Panel to) {
-  const Floats d;
+// The narrowing stores are exact, since they are given only values that their type holds.
+HWY_INLINE void store_as(float* to, Vector values) { hn::Store(values, Floats(), to); }
+
+HWY_INLINE void store_as(Bf16* to, Vector values) {
+  hn::StoreU(hn::TruncateTo(Halves(), hn::ShiftRight<16>(hn::BitCast(Words(), values))), Halves(), &to->bits);
+}
+
+HWY_INLINE void store_as(Int8* to, Vector values) {
+  const hn::Rebind<std::int8_t, Floats> d;
+  hn::StoreU(hn::DemoteTo(d, hn::ConvertTo(Integers(), values)), d, to);
+}
+
+/// Treats the vectors as one array, and moves its even elements to the first half and its odd ones to the
+/// second, kRounds times. Each round rotates the bits of an element's index right by one, so a few rounds
+/// make any transposition.
+template <int kRounds, class D, int64_t kCount>
+HWY_INLINE void unzip([[maybe_unused]] D d, hn::Vec<D> (&vectors)[kCount]) {
+  if constexpr (kRounds > 0) {
+    hn::Vec<D> unzipped[kCount];
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < kCount / 2; ++i) {
+#if HWY_TARGET == HWY_SCALAR
+      unzipped[i] = vectors[2 * i];
+      unzipped[kCount / 2 + i] = vectors[2 * i + 1];
+#else
+      unzipped[i] = hn::ConcatEven(d, vectors[2 * i + 1], vectors[2 * i]);
+      unzipped[kCount / 2 + i] = hn::ConcatOdd(d, vectors[2 * i + 1], vectors[2 * i]);
+#endif
+    }
+#pragma GCC unroll 16
+    for (int64_t i = 0; i < kCount; ++i) vectors[i] = unzipped[i];
+    unzip<kRounds - 1>(d, vectors);
+  }
+}
+
+/// Converts a square whose columns are contiguous.
+template <class In, class Out>
+HWY_INLINE void transpose_square(const In* from, int64_t col_stride, const Panel to, int64_t col) {
   Vector square[kLanes];
 #pragma GCC unroll 16
   for (int64_t i = 0; i < kLanes; ++i) square[i] = load_widened(from + i * col_stride);
-#if HWY_TARGET != HWY_SCALAR
-#pragma GCC unroll 4
-  for (int64_t bit = 1; bit < kLanes; bit *= 2) {
-    Vector unzipped[kLanes];
-#pragma GCC unroll 8
-    for (int64_t i = 0; i < kLanes / 2; ++i) {
-      unzipped[i] = hn::ConcatEven(d, square[2 * i + 1], square[2 * i]);
-      unzipped[kLanes / 2 + i] = hn::ConcatOdd(d, square[2 * i + 1], square[2 * i]);
-    }
+  unzip<std::countr_zero(unsigned{kLanes})>(Floats(), square);
 #pragma GCC unroll 16
-    for (int64_t i = 0; i < kLanes; ++i) square[i] = unzipped[i];
-  }
-#endif
-#pragma GCC unroll 16
-  for (int64_t i = 0; i < kLanes; ++i) hn::Store(square[i], d, to.row(i));
+  for (int64_t i = 0; i < kLanes; ++i) store_as(to.row<Out>(i) + col, square[i]);
 }
 
-/// Widens the corner that whole vectors can reach, and returns its rows and columns.
-template <class In>
-std::array<int64_t, 2> widen_vectors(const ConstView values, const Panel to) {
+/// Converts the corner that whole vectors can reach, and returns its rows and columns.
+template <class In, class Out>
+std::array<int64_t, 2> convert_vectors(const ConstView values, const Panel to) {
   const auto* from = static_cast<const In*>(values.data);
   const int64_t cols = values.cols / kLanes * kLanes;
   if (values.col_stride == 1) {
-    // Rows are too short for the hardware to see the next ones coming. Those may lie beyond the operand.
-    const auto ahead = static_cast<std::uintptr_t>(values.row_stride) * sizeof(In) * kRowsAhead;
+    // Elements that keep their type are copied a whole register at a time.
+    constexpr int64_t copied = std::is_same_v<In, Out> ? kLanes * 4 / sizeof(In) : 0;
     for (int64_t row = 0; row < values.rows; ++row) {
-      for (int64_t col = 0; col < cols; col += kLanes) {
-        const In* run = from + row * values.row_stride + col;
-        __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(run) + ahead), 0,
-                           2);
-        hn::Store(load_widened(run), Floats(), to.row(row) + col);
+      const In* in = from + row * values.row_stride;
+      Out* out = to.row<Out>(row);
+      int64_t col = 0;
+      for (; copied > 0 && col + copied <= cols; col += copied) {
+        store_as(reinterpret_cast<float*>(out + col), load_widened(reinterpret_cast<const float*>(in + col)));
+      }
+      for (; col < cols; col += kLanes) {
+        store_as(out + col, load_widened(in + col));
       }
     }
     return {values.rows, cols};
@@ -125,19 +170,21 @@ std::array<int64_t, 2> widen_vectors(const ConstView values, const Panel to) {
   const int64_t rows = values.row_stride == 1 ? values.rows / kLanes * kLanes : 0;
   for (int64_t col = 0; col < cols; col += kLanes) {
     for (int64_t row = 0; row < rows; row += kLanes)
-      widen_square(from + row + col * values.col_stride, values.col_stride, {to.row(row) + col, to.pitch});
+      transpose_square<In, Out>(from + row + col * values.col_stride, values.col_stride, to.from(row, 0),
+                                col);
   }
   return {rows, cols};
 }
 
-template <class In>
-void widen_as(const ConstView values, const Panel to) {
+template <class In, class Out>
+HWY_NOINLINE void convert_as(const ConstView& values, const Panel to) {
   std::array<int64_t, 2> done{};
-  if constexpr (kHasVectorLoad<In>) done = widen_vectors<In>(values, to);
+  if constexpr (kHasVectorLoad<In>) done = convert_vectors<In, Out>(values, to);
   const auto* from = static_cast<const In*>(values.data);
-  for (int64_t row = 0; row < values.rows; ++row) {
+  for (int64_t row = done[1] == values.cols ? done[0] : 0; row < values.rows; ++row) {
     for (int64_t col = row < done[0] ? done[1] : 0; col < values.cols; ++col)
-      to.row(row)[col] = to_float(from[row * values.row_stride + col * values.col_stride]);
+      to.row<Out>(row)[col] =
+          from_float<Out>(to_float(from[row * values.row_stride + col * values.col_stride]));
   }
 }
 
@@ -149,41 +196,13 @@ auto with_input_type(DType type, const Function& function) {
   });
 }
 
-/// Multiplies a panel, element by element, by the scales that cover `piece`.
-inline void apply_scales(const Piece& piece, const Panel panel) {
-  if (piece.scales.data == nullptr) return;
-  for (int64_t row = 0; row < piece.values.rows; ++row) {
-    const int64_t scale_row = (piece.first_row + row) / piece.rows_a_scale;
-    float* values = panel.row(row);
-    for (int64_t col = 0, block = piece.first_col / piece.cols_a_scale; col < piece.values.cols; ++block) {
-      const float scale = *piece.scales.at<const float>(scale_row, block);
-      const int64_t end = std::min(piece.values.cols, (block + 1) * piece.cols_a_scale - piece.first_col);
-      for (; col < end; ++col) values[col] *= scale;
-    }
-  }
-}
-
-/// `piece` is (K,N), and starts at a multiple of 64 along K.
-inline void widen_packed(const Piece& piece, const Panel to) {
-  for (int64_t col = 0; col < piece.values.cols; ++col) {
-    for (int64_t k = 0; k < piece.values.rows; k += kHalfDepth) {
-      for (int pair = 0; pair < kPairs; ++pair) {
-        float weights[8];
-        piece.packed.decode(piece.values.packed.packing, piece.first_col + col, piece.first_row + k, pair,
-                            weights);
-        for (int i = 0; i < 8; ++i) {
-          if (const int64_t row = k + k_in_unit(pair, 0, i); row < piece.values.rows)
-            to.row(row)[col] = weights[i];
-        }
-      }
-    }
-  }
-}
-
-inline void widen(const Piece& piece, const Panel to) {
-  if (piece.values.is_packed()) return widen_packed(piece, to);
-  with_input_type(piece.values.type, [](auto zero) { return &widen_as<decltype(zero)>; })(piece.values, to);
-  apply_scales(piece, to);
+/// Copies a matrix into a panel of Out, which must hold every value of the matrix's type.
+template <class Out>
+void fill_panel(const ConstView& values, const Panel to) {
+  with_input_type(values.type, [&]<class In>(In) {
+    constexpr bool fits = std::is_same_v<In, Out> || sizeof(In) < sizeof(Out);
+    if constexpr (fits) convert_as<In, Out>(values, to);
+  });
 }
 
 }  // namespace matmux::cpu::HWY_NAMESPACE

@@ -1,9 +1,9 @@
-"""Generates text with a pretrained model whose linear layers run on matmux. Needs torch and transformers."""
+"""Generates text with a pretrained model that runs on matmux. Needs transformers and accelerate."""
 
 import argparse
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
+from transformers import AutoTokenizer, TextStreamer
 
 import matmux.torch
 
@@ -15,14 +15,15 @@ def main() -> None:
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the Hub, or a folder"
     )
     parser.add_argument("--fp8", action="store_true", help="quantise the weights and the activations")
+    parser.add_argument("--weights", choices=["int4", "mxfp4", "nvfp4", "lossless"], help="pack the weights")
     parser.add_argument("--tokens", type=int, default=64)
     arguments = parser.parse_args()
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-    model = AutoModelForCausalLM.from_pretrained(arguments.model).to(device)
-
-    matmux.torch.convert(model, fp8=arguments.fp8)
+    model = matmux.torch.from_pretrained(
+        arguments.model, device_map=device, fp8=arguments.fp8, weights=arguments.weights
+    )
 
     text = arguments.prompt
     if tokenizer.chat_template:

@@ -28,6 +28,9 @@ struct ContextOptions {
 /// Runs recorded work again, waits for it, and returns the seconds that it took on the device.
 using Replay = std::function<double()>;
 
+/// Is told how many of all the steps are done, by any thread, but by one at a time.
+using Progress = std::function<void(std::size_t done, std::size_t total)>;
+
 class Backend;
 class Context;
 
@@ -55,7 +58,7 @@ class Context {
   [[nodiscard]] const std::vector<std::string>& passed_over() const;
 
   /// Compiles and loads, in parallel, the kernels that these problems will use.
-  void prepare(std::span<const Problem> problems) const;
+  void prepare(std::span<const Problem> problems, const Progress& progress = {}) const;
 
   // For programs with no GPU runtime of their own. Copies follow earlier work on the default stream, and
   // are complete when they return.

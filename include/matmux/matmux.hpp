@@ -11,6 +11,7 @@
 #include "matmux/plan.hpp"
 #include "matmux/precompile.hpp"
 #include "matmux/quantize.hpp"
+#include "matmux/rehearsal.hpp"
 #include "matmux/tune.hpp"
 #include "matmux/view.hpp"
 

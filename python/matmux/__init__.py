@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from matmux._native import __version__, explain, linear, matmul, moe, prepare, quantize, rms_norm, tune
 from matmux.packing import PackedWeight, pack, unpack, unpack_codes
+from matmux.preparing import prepare_calls
 
 __all__ = [
     "PackedWeight",
@@ -17,6 +18,7 @@ __all__ = [
     "moe",
     "pack",
     "prepare",
+    "prepare_calls",
     "quantize",
     "rms_norm",
     "tune",

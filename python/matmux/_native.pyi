@@ -206,6 +206,13 @@ def prepare(
     device: object = None,
     **form: Unpack[_Form],
 ) -> None: ...
+def prepare_calls(
+    rehearse: Callable[[], object],
+    device: object,
+    sample_rows: int,
+    most_rows: int,
+    show: Callable[[int, int], object] | None,
+) -> int: ...
 def tune(
     shapes: Sequence[Sequence[int]],
     m: Sequence[int] | None = None,

@@ -94,6 +94,19 @@ void prepare(const Shapes& shapes, const std::optional<Sizes>& ms, nb::handle de
   }
 }
 
+std::size_t prepare_calls(const nb::callable& rehearse, nb::handle device, std::int64_t sample_rows,
+                          std::int64_t most_rows, nb::handle show) {
+  const Context context = context_named(device);
+  const Rehearsal rehearsal;
+  rehearse();
+  const nb::gil_scoped_release unlocked;
+  return rehearsal.prepare(context, sample_rows, most_rows, [&](std::size_t done, std::size_t total) {
+    raise_if_signalled();
+    const nb::gil_scoped_acquire locked;
+    if (!show.is_none()) show(done, total);
+  });
+}
+
 nb::list tune(const Shapes& shapes, const std::optional<Sizes>& ms,
               const std::optional<std::filesystem::path>& output, nb::handle device, const nb::kwargs& form) {
   const Context context = context_named(device);
@@ -128,6 +141,8 @@ void bind_planning(nb::module_& module) {
   module.def(
       "prepare", &prepare, "shapes"_a, "m"_a = nb::none(), nb::kw_only(), "device"_a = nb::none(), "form"_a,
       "Compiles and loads the kernels for weights of these (N, K), by default for every M up to 16384.");
+  module.def("prepare_calls", &prepare_calls, "rehearse"_a, "device"_a.none(), "sample_rows"_a, "most_rows"_a,
+             "show"_a.none());
   module.def("tune", &tune, "shapes"_a, "m"_a = nb::none(), nb::kw_only(), "output"_a = nb::none(),
              "device"_a = nb::none(), "form"_a,
              "Measures the fastest configs for weights of these (N, K), and returns them. This process uses "

@@ -1,4 +1,5 @@
 #include "api/state.hpp"
+#include "matmux/rehearsal.hpp"
 #include "plan/family.hpp"
 #include "plan/groups.hpp"
 #include "support/fail.hpp"
@@ -57,6 +58,7 @@ void detail::matmul(const View& c, const ConstView& a, const ConstView& b, const
       c, a, b, options, hooks != nullptr ? HookForms{hooks->has_map, hooks->has_sink, true} : HookForms{});
   // The fused kernels always promote, and fast_accum only permits less.
   if (hooks != nullptr) problem.fast_accum = false;
+  if (Rehearsal::note(problem)) return;
   if (const auto launcher =
           state_of(context).launcher(problem, hooks != nullptr ? hooks->kernels : nullptr)) {
     (*launcher)({c, a, b, options, hooks});

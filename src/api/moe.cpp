@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "api/state.hpp"
+#include "matmux/rehearsal.hpp"
 #include "plan/groups.hpp"
 #include "plan/validate.hpp"
 #include "support/parallel.hpp"
@@ -140,7 +141,7 @@ std::pair<std::int64_t, std::int64_t> piece_sizes(const MoeProblem& problem) {
 void moe(const View& y, const ConstView& x, const Experts& gate_up, const Experts& down, const Indices& ids,
          const ConstView& weights, const Context& context, const MoeOptions& options) {
   const MoeProblem problem = MoeProblem::of(y, x, gate_up, down, ids, weights, options);
-  if (y.empty()) return;
+  if (y.empty() || Rehearsal::note(problem)) return;
   detail::ContextState& state = detail::state_of(context);
   const auto [size, last_size] = piece_sizes(problem);
   // Both are ready before anything is written.

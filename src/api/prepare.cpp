@@ -23,7 +23,7 @@ struct KernelKey {
 
 }  // namespace
 
-void Context::prepare(std::span<const Problem> problems) const {
+void Context::prepare(std::span<const Problem> problems, const Progress& progress) const {
   // Thousands of problems share a few kernels. Planning them first keeps every thread on a different one.
   std::mutex mutex;
   std::vector<KernelKey> seen;
@@ -37,8 +37,12 @@ void Context::prepare(std::span<const Problem> problems) const {
     seen.push_back(std::move(key));
     distinct.push_back(&problem);
   });
-  parallel_set_up(std::ssize(distinct),
-                  [&](std::int64_t index) { state_->launcher(*distinct[index], nullptr); });
+  std::size_t done = 0;
+  parallel_set_up(std::ssize(distinct), [&](std::int64_t index) {
+    state_->launcher(*distinct[index], nullptr);
+    const std::lock_guard lock(mutex);
+    if (progress) progress(++done, distinct.size());
+  });
 }
 
 }  // namespace matmux

@@ -7,7 +7,7 @@ import torch
 from tiny_models import assert_same_state, auto_class, error, logits_of, tiny
 from torch import nn
 
-from matmux.torch import Linear, QuantizedWeight, convert
+from matmux.torch import Experts, Linear, QuantizedWeight, convert
 
 pytestmark = pytest.mark.filterwarnings("ignore:convert")
 
@@ -36,6 +36,9 @@ def with_real_values(model, original):
         for name, layer in model.named_modules():
             if isinstance(layer, Linear):
                 twin.get_submodule(name).weight.copy_(layer.weight.T if layer.stored_k_by_n else layer.weight)
+            if isinstance(layer, Experts):
+                for key in layer.weight_names:
+                    twin.get_submodule(name).get_parameter(key).copy_(layer.wide_tensor(key))
     return twin
 
 

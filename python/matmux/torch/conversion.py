@@ -15,12 +15,13 @@ import torch
 from torch import Tensor, nn
 
 from matmux.packing import FORMATS, Format
-from matmux.torch import sources
+from matmux.torch import expert_sources, sources
 from matmux.torch.checkpoint import WIDE_TYPES
 from matmux.torch.codes import LEAST_GROUP
 from matmux.torch.coverage import Coverage
 from matmux.torch.layer import Layer
 from matmux.torch.packed_weight import packed_from
+from matmux.torch.preparing import prepare
 from matmux.torch.quantized_weight import QuantizedWeight
 from matmux.torch.scaled_weight import SCHEMES, ScaledWeight, Scheme
 
@@ -28,7 +29,6 @@ Model = TypeVar("Model", bound=nn.Module)
 
 # A router's scores pick the experts, so a rounding error in them changes the result by a whole expert.
 _ROUTER_NAME = re.compile(r"(^|_)(router|gate|gating)$")
-_ROUTER_CLASS = re.compile(r"(Router|Gate|Gating)$")
 
 
 @dataclass(frozen=True)
@@ -101,33 +101,42 @@ def convert(
     weights: Format | None = None,
     group: int | None = None,
     skip: Iterable[str] = (),
+    batch_invariant: bool = False,
     quiet: bool = False,
 ) -> Model:
-    """Replaces the linear layers of `model` by `matmux.torch.Linear`, and returns it.
+    """Replaces the linear layers and the experts of `model` by matmux's, and returns it.
 
     They keep their weights; or with `fp8` have them quantised, per channel or by the scheme that is named; or
     with `weights` have them packed, INT4 in groups of `group`. The output head and routers are not rounded.
     `skip` names modules to leave alone, such as "layers.0.mlp". It prints the share of the weights that it
     moved, unless `quiet`, and warns of what it had to leave. An error leaves the model as it was.
+    On a GPU it then compiles every kernel that the layers can need.
     """
     target = _Target.of(fp8, weights, group)
-    moves, coverage = _plan(model, [skip] if isinstance(skip, str) else list(skip), target)
+    moves, routers, coverage = _plan(model, [skip] if isinstance(skip, str) else list(skip), target)
     if warning := coverage.warning():
         warnings.warn(warning, stacklevel=2)
 
     result: nn.Module = model
     for move in moves:
         for layer, names in move.layers:
+            layer.batch_invariant |= batch_invariant
             for name in names:
                 result = _install(result, name, layer)
         move.finish(target)
+    for router in routers:
+        if batch_invariant or not expert_sources.is_redirected(router):
+            expert_sources.redirect(router, batch_invariant)
     sources.drop_idle_decompression(result)
     if not quiet:
         print(coverage.summary(), file=sys.stderr)
+    prepare(result, quiet=quiet)
     return cast(Model, result)
 
 
-def _plan(model: nn.Module, skip: list[str], target: _Target) -> tuple[list[_Move], Coverage]:
+def _plan(
+    model: nn.Module, skip: list[str], target: _Target
+) -> tuple[list[_Move], list[nn.Module], Coverage]:
     """Makes every new layer, and so meets every error, before the model is touched."""
     names_of: dict[nn.Module, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
@@ -139,13 +148,17 @@ def _plan(model: nn.Module, skip: list[str], target: _Target) -> tuple[list[_Mov
     adapters = set(_adapter_modules(model))
     has_device_map = any(hasattr(module, "_hf_hook") for module in names_of)
     reasons: dict[nn.Module, str | None] = {}
+    routers: list[nn.Module] = []
     holders: dict[tuple[object, ...], list[nn.Module]] = defaultdict(list)
     for module, names in names_of.items():
         if module in adapters or any(_is_within(name, skip) for name in names):
             reasons[module] = None
-        elif not sources.is_known_layer(module):
+        elif expert_sources.is_router(module):
+            if expert_sources.is_redirected(module) or not sources.has_own_forward(module):
+                routers.append(module)
+        elif (kind := _sources_of(module)) is None:
             continue
-        elif reason := sources.reason_to_leave(module, has_device_map):
+        elif reason := kind.reason_to_leave(module, has_device_map):
             reasons[module] = reason
         else:
             holders[_identity_of_weight(module)].append(module)
@@ -160,7 +173,7 @@ def _plan(model: nn.Module, skip: list[str], target: _Target) -> tuple[list[_Mov
     peaks: dict[str, float] = defaultdict(float)
     for modules in holders.values():
         made = [
-            sources.replacement_for(m, names_of[m][0], dtype, bool(target.fp8 or target.format))
+            _sources_of(m).replacement_for(m, names_of[m][0], dtype, bool(target.fp8 or target.format))
             for m in modules
         ]
         is_tied = any(p in held_elsewhere for p in _matrices_of(modules[0]).values())
@@ -175,7 +188,18 @@ def _plan(model: nn.Module, skip: list[str], target: _Target) -> tuple[list[_Mov
             peaks[_parent_of(name)] = max(peaks[_parent_of(name)], _peak_of(modules[0], name))
     for move in moves:
         move.peak = peaks[_parent_of(move.layers[0][1][0])]
-    return moves, Coverage.of(model, moved, reasons)
+    return moves, routers, Coverage.of(model, moved | {*routers}, reasons)
+
+
+def _sources_of(module: nn.Module) -> Any:
+    """The Python module that knows how to replace this kind of layer, if any does."""
+    return (
+        sources
+        if sources.is_known_layer(module)
+        else expert_sources
+        if expert_sources.is_experts(module)
+        else None
+    )
 
 
 def _parent_of(name: str) -> str:
@@ -244,7 +268,7 @@ def _precise_layers(model: nn.Module) -> Iterator[nn.Module]:
     """Output heads, routers, and what a transformers model asks to have kept in FP32."""
     owner: Any
     for name, owner in model.named_modules():
-        if _ROUTER_NAME.search(name.rpartition(".")[2]) or _ROUTER_CLASS.search(type(owner).__name__):
+        if _ROUTER_NAME.search(name.rpartition(".")[2]) or sources.ROUTER_CLASS.search(type(owner).__name__):
             yield from owner.modules()
         if hasattr(owner, "get_output_embeddings") and (head := owner.get_output_embeddings()) is not None:
             yield from head.modules()

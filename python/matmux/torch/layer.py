@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from matmux.torch.checkpoint import WIDE_TYPES
+from matmux.torch.packed_weight import LosslessWeight
 from matmux.torch.quantized_weight import QuantizedWeight
 from matmux.torch.saving import extend_save_pretrained
 from matmux.torch.scaled_weight import ScaledWeight
@@ -23,6 +24,16 @@ _ALIGNING_DEVICES = ("cuda",)
 def frozen(tensor: Tensor) -> nn.Parameter:
     """`tensor` itself if it is a parameter already, so that it stays shared."""
     return tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, requires_grad=False)
+
+
+def autocast(input: Tensor) -> Tensor:
+    """`input` in the type that autocast would give it for `torch.nn.functional.linear`."""
+    is_on = torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(input.device.type)
+    return (
+        input.to(torch.get_autocast_dtype(input.device.type))
+        if is_on and input.dtype in WIDE_TYPES
+        else input
+    )
 
 
 def has_aligned_rows(weight: Tensor) -> bool:
@@ -49,6 +60,7 @@ def without_padding(weight: Tensor) -> Tensor:
 
 class Layer(nn.Module):
     weight_names: tuple[str, ...] = ("weight",)  # The parameters that are multiplied.
+    batch_invariant = False
     is_tied = False  # Another kind of module holds the weight too, so its memory must stay as it is.
 
     def hold(self, name: str, weight: Tensor) -> None:
@@ -76,6 +88,18 @@ class Layer(nn.Module):
     def quantized_weights(self) -> dict[str, QuantizedWeight]:
         parameters: dict[str, Any] = self._parameters
         return {name: p for name, p in parameters.items() if isinstance(p, QuantizedWeight)}
+
+    def rounded_weights(self) -> list[str]:
+        """The names of the weights whose `state_dict` is not that of a wide one."""
+        return [name for name, w in self.quantized_weights().items() if not isinstance(w, LosslessWeight)]
+
+    def stored_layout(self, name: str, own: Tensor) -> Tensor:
+        """Wide values of the parameter `name`, as a `state_dict` has them."""
+        return own
+
+    def wide_tensor(self, name: str) -> Tensor:
+        """How a weight is saved if no config can describe it."""
+        return self.stored_layout(name, getattr(self, name).detach().clone()).contiguous()
 
     def _reload(self, name: str, new: QuantizedWeight) -> None:
         """Gives a parameter a copy of `new`, in its own memory if that fits."""

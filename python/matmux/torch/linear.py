@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from matmux import _native
 from matmux.torch import checkpoint
 from matmux.torch.functional import matmul
-from matmux.torch.layer import Layer, frozen, has_aligned_rows, without_padding
+from matmux.torch.layer import Layer, autocast, frozen, has_aligned_rows, without_padding
 from matmux.torch.ops import runs_directly
 from matmux.torch.packed_weight import LosslessWeight, packed_from
 from matmux.torch.quantized_weight import QuantizedWeight
@@ -142,17 +142,14 @@ class Linear(Layer, nn.Linear):
             raise RuntimeError(
                 f"Linear: part of a quantised weight has been loaded, but its {self._awaited} has not"
             )
-        autocasts = torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(input.device.type)
-        if autocasts and input.dtype in checkpoint.WIDE_TYPES:
-            input = input.to(torch.get_autocast_dtype(input.device.type))
-
+        input = autocast(input)
         if isinstance(weight, QuantizedWeight):
             # Called through the class, since torch.compile does not trace into a tensor's own methods.
             format = type(weight)
             if format.takes(weight, input.dtype):
                 return format.linear(weight, self, input, bias, residual)
             weight = weight.clone().to(input.dtype)
-        elif autocasts:
+        elif weight.dtype != input.dtype and torch.is_autocast_enabled(input.device.type):
             weight = weight.to(input.dtype)
         # No constant_b: the previous kernel may be writing the weight, and we could not tell.
         multiply = _native.matmul if runs_directly(input) else matmul
@@ -163,6 +160,7 @@ class Linear(Layer, nn.Linear):
             residual=residual,
             activation=self.activation,
             communicator=self.communicator,
+            batch_invariant=self.batch_invariant,
         )
 
     def extra_repr(self) -> str:
@@ -179,7 +177,7 @@ class Linear(Layer, nn.Linear):
             destination.update({prefix + name: tensor for name, tensor in tensors.items()})
             if not isinstance(self.weight, LosslessWeight):
                 return
-        weight = self._n_by_k(destination[prefix + "weight"])
+        weight = self.stored_layout("weight", destination[prefix + "weight"])
         destination[prefix + "weight"] = weight if keep_vars else without_padding(weight)
 
     def _load_from_state_dict(
@@ -195,7 +193,7 @@ class Linear(Layer, nn.Linear):
 
         if not (isinstance(self.weight, QuantizedWeight) or checkpoint.is_quantized(parts)):
             if "weight" in parts:
-                state[prefix + "weight"] = self._own_part(self._n_by_k(parts["weight"]))
+                state[prefix + "weight"] = self._own_part(self.stored_layout("weight", parts["weight"]))
                 self._early_parts, self._awaited = {}, ""
             super()._load_from_state_dict(state, prefix, metadata, strict, missing, *rest)
             return self._lay_out()
@@ -243,7 +241,9 @@ class Linear(Layer, nn.Linear):
         is_packed = checkpoint.is_packed(parts, self.recipe)
         stored: checkpoint.Stored
         if not is_packed and parts["weight"].dtype not in CODE_TYPES:
-            stored = self._n_by_k(cast(Tensor, checkpoint.read_weight(parts, prefix, own.dtype)))
+            stored = self.stored_layout(
+                "weight", cast(Tensor, checkpoint.read_weight(parts, prefix, own.dtype))
+            )
         elif is_packed or parts["weight"].shape[:1] == own.shape[:1]:
             stored = checkpoint.read_weight(parts, prefix, own.dtype, self.widths, self.recipe)
         else:  # Its scales would be blamed for its shape.
@@ -264,8 +264,9 @@ class Linear(Layer, nn.Linear):
         if weight is not None and (isinstance(weight, QuantizedWeight) or not has_aligned_rows(weight.t())):
             super()._lay_out()
 
-    def _n_by_k(self, stored: Tensor) -> Tensor:
-        return stored.t() if self.stored_k_by_n else stored
+    def stored_layout(self, name: str, own: Tensor) -> Tensor:
+        """It is its own reverse."""
+        return own.t() if self.stored_k_by_n else own
 
     def _own_part(self, weight: Tensor) -> Tensor:
         """The part of a checkpoint's weight that this layer holds."""

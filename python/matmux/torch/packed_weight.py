@@ -53,6 +53,7 @@ class PackedTensor(QuantizedWeight):
             activation=layer.activation,
             constant_weight=True,
             communicator=layer.communicator,
+            batch_invariant=layer.batch_invariant,
         )
 
 
@@ -179,8 +180,11 @@ def packed_from(values: Tensor, format: Format, group: int | None = None, peak: 
     return weight if weight.packed.is_compressed else values
 
 
-def compressed_form(parts: Codes) -> tuple[dict[str, Any], dict[str, Tensor]] | None:
-    """The scheme and the tensors of compressed-tensors, which has neither partial groups nor act-order."""
+def compressed_form(parts: Codes, depth: int = 0) -> tuple[dict[str, Any], dict[str, Tensor]] | None:
+    """The scheme and the tensors of compressed-tensors, which has neither partial groups nor act-order.
+
+    With `depth`, INT4's group divides that too, so that weights of several K can share a scheme.
+    """
     k = parts.shape[-1]
     weights: dict[str, Any] = {"num_bits": 4, "symmetric": parts.zero is None, "dynamic": False}
     if parts.format != "int4":
@@ -191,11 +195,11 @@ def compressed_form(parts: Codes) -> tuple[dict[str, Any], dict[str, Tensor]] | 
         weights["strategy"] = "tensor_group" if parts.format == "nvfp4" else "group"
         return {"format": f"{parts.format}-pack-quantized", "weights": weights}, tensors
 
-    group = math.gcd(parts.group, k)
-    if parts.input_order is not None or (group < k and group % LEAST_GROUP):
+    group = math.gcd(parts.group, k, depth)
+    if parts.input_order is not None or ((depth or group < k) and group % LEAST_GROUP):
         return None
     weights |= {"type": "int"} | (
-        {"strategy": "group", "group_size": group} if group < k else {"strategy": "channel"}
+        {"strategy": "group", "group_size": group} if depth or group < k else {"strategy": "channel"}
     )
     scheme = {"format": "pack-quantized", "weights": weights}
     if parts.quantizes_input:

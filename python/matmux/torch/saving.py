@@ -7,16 +7,15 @@ model is saved, since layers can be quantised or loaded at any time, and a layer
 from __future__ import annotations
 
 import functools
-import re
 import sys
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 
-from matmux.torch.quantized_weight import QuantizedWeight
+from matmux.torch.recipes import as_dict
+from matmux.torch.standard_forms import standard_forms
 
 
 def extend_save_pretrained() -> None:
@@ -38,38 +37,51 @@ def extend_save_pretrained() -> None:
 @contextmanager
 def _described(model: Any) -> Iterator[None]:
     """While this is open, the model's config and its `state_dict` agree with each other."""
-    layers = {
-        name: module
-        for name, module in model.named_modules(remove_duplicate=False)
-        if isinstance(module._parameters.get("weight"), QuantizedWeight)
-    }
-    has_config = getattr(model.config, "quantization_config", None) is not None
-    # A model's own config describes the layers that were loaded quantised, and no others.
-    as_loaded = {name for name, layer in layers.items() if has_config and _keeps_source_form(name, layer)}
-    layers = {name: layer for name, layer in layers.items() if name not in as_loaded}
-    forms = {} if has_config or not layers else _standard_forms(model, layers)
+    modules = dict(model.named_modules(remove_duplicate=False))
+    layers = {name: module for name, module in modules.items() if _holds_quantized(module)}
+    rounded = {name: layer for name, layer in layers.items() if layer.rounded_weights()}
+    config = getattr(model.config, "quantization_config", None)
+    new_config: dict[str, Any] | None = None
+    forms: dict[str, dict[str, Tensor]] = {}
+    if config is not None:  # It describes the layers that were loaded quantised, and no others.
+        as_they_are = {name for name, layer in rounded.items() if _keeps_source_form(name, layer, config)}
+    else:
+        # Whatever has a `down_proj` of its own is a stack of experts, be it ours or not.
+        experts = {name: module for name, module in modules.items() if "down_proj" in module._parameters}
+        as_they_are = set(experts) if all(map(_has_gpt_oss_form, experts.values())) else set()
+        if as_they_are:
+            new_config = {"quant_method": "mxfp4"}
+        elif rounded:
+            linears = {name: layer for name, layer in rounded.items() if name not in experts}
+            new_config, forms = standard_forms(model, linears, experts)
 
     def rewrite(name: str, layer: Any, state: dict[str, Tensor], prefix: str, _metadata: object) -> None:
         """It follows each layer's own `state_dict`, so that a GPU holds only one layer's copies at a time."""
-        own = {
-            key: state.pop(key) for key in list(state) if key.startswith(prefix) and key != f"{prefix}bias"
-        }
-        if name in as_loaded:
-            state.update({key: tensor.cpu() for key, tensor in own.items()})
-        else:
-            tensors = forms[name][1] if name in forms else {"weight": _real_values(layer)}
-            state.update({prefix + key: tensor for key, tensor in tensors.items()})
+        keys = [key for key in state if key.startswith(prefix) and not key.endswith("bias")]
+        own = {key.removeprefix(prefix): state.pop(key) for key in keys}
+        if name in rounded and name not in as_they_are:
+            own = forms.get(name) or {key: layer.wide_tensor(key) for key in layer.weight_names}
+        state.update({prefix + key: tensor.cpu() for key, tensor in own.items()})
 
     with ExitStack() as stack:
-        if as_loaded:
+        if as_they_are and config is not None:
             stack.enter_context(_marked_compressed(model))
-        for layer, name in {model.get_submodule(name): name for name in (*layers, *as_loaded)}.items():
+        for layer, name in {layer: name for name, layer in layers.items()}.items():
             stack.enter_context(layer.register_state_dict_post_hook(functools.partial(rewrite, name)))
-        if forms:
-            schemes = {name: scheme for name, (scheme, _) in forms.items()}
-            model.config.quantization_config = _compressed_tensors_config(model, schemes)
+        if new_config is not None:
+            model.config.quantization_config = new_config
             stack.callback(delattr, model.config, "quantization_config")
         yield
+
+
+def _holds_quantized(module: Any) -> bool:
+    return hasattr(type(module), "quantized_weights") and bool(module.quantized_weights())
+
+
+def _has_gpt_oss_form(experts: Any) -> bool:
+    return hasattr(type(experts), "has_gpt_oss_form") and all(
+        map(experts.has_gpt_oss_form, experts.weight_names)
+    )
 
 
 @contextmanager
@@ -94,7 +106,10 @@ def _marked_compressed(model: Any) -> Iterator[None]:
         config.quantization_status = status
 
 
-def _keeps_source_form(name: str, layer: Any) -> bool:
+def _keeps_source_form(name: str, layer: Any, config: Any) -> bool:
+    if "weight" not in layer.weight_names:
+        is_gpt_oss = "mxfp4" in str(as_dict(config).get("quant_method")).lower() and _has_gpt_oss_form(layer)
+        return is_gpt_oss or layer.as_loaded.keys() == set(layer.weight_names)
     form = getattr(layer, "source_form", None)
     if form is not None and form.write(layer.weight.stored()) is None:
         raise ValueError(
@@ -103,84 +118,3 @@ def _keeps_source_form(name: str, layer: Any) -> bool:
             "one written"
         )
     return form is not None
-
-
-def _real_values(layer: Any) -> Tensor:
-    """How a layer is saved if no config can describe it. All are held at once, so they go to the CPU."""
-    values: Tensor = layer.weight.clone().cpu()
-    return values.t().contiguous() if getattr(layer, "stored_k_by_n", False) else values
-
-
-def _standard_forms(
-    model: Any, layers: dict[str, Any]
-) -> dict[str, tuple[dict[str, Any], dict[str, Tensor]]]:
-    """The compressed-tensors scheme and tensors of each layer that a reader can load in that form.
-
-    It cannot if the layer was no `nn.Linear`, or if its weight is tied.
-    """
-    if _is_rearranged_on_loading(model, layers):
-        return {}
-    holders = Counter(layer.weight for layer in layers.values())
-    return {
-        name: (form[0], {key: tensor.cpu() for key, tensor in form[1].items()})
-        for name, layer in layers.items()
-        if not getattr(layer, "stored_k_by_n", False)
-        and holders[layer.weight] == 1
-        and (form := layer.weight.as_compressed_tensors())
-    }
-
-
-def _is_rearranged_on_loading(model: Any, layer_names: Iterable[str]) -> bool:
-    """Whether transformers would fail to load this model from a compressed-tensors checkpoint of ours.
-
-    For such a checkpoint it rebuilds a few kinds of experts, and expects other tensors for them. And where it
-    splits or permutes a layer's weight between the file and the model, it cannot do the same to the scales.
-    """
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter
-    from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
-
-    patches = (MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__, {}) for module in model.modules())
-    if any("compressed-tensors" in patch.get("quantization_methods", ()) for patch in patches):
-        return True
-    patterns = [
-        pattern.replace("*", ".*")
-        for conversion in get_model_conversion_mapping(model)
-        if isinstance(conversion, WeightConverter)
-        for pattern in conversion.target_patterns
-    ]
-    return any(re.search(pattern, f"{name}.weight") for name in layer_names for pattern in patterns)
-
-
-def _compressed_tensors_config(model: Any, schemes: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    base = f"{model.base_model_prefix}."
-
-    def pattern_of(name: str, any_index: bool) -> str:
-        """It also matches in a model that has another head or none, where the base's prefix may differ."""
-        parts = name.removeprefix(base).split(".")
-        body = r"\.".join(r"\d+" if any_index and part.isdigit() else re.escape(part) for part in parts)
-        return f"re:({re.escape(base)})?{body}$"
-
-    # One pattern serves a projection in all blocks of the model, if they all have the same scheme.
-    kinds: dict[str, set[str]] = {}
-    for name, _ in model.named_modules(remove_duplicate=False):
-        kinds.setdefault(pattern_of(name, True), set()).add(repr(schemes.get(name)))
-    groups: dict[str, dict[str, Any]] = {}
-    for name, scheme in schemes.items():
-        target = pattern_of(name, any_index=len(kinds[pattern_of(name, True)]) == 1)
-        targets = groups.setdefault(repr(scheme), {"targets": [], **scheme})["targets"]
-        if target not in targets:
-            targets.append(target)
-
-    formats = {group["format"] for group in groups.values()}
-    return {
-        "quant_method": "compressed-tensors",
-        "quantization_status": "compressed",
-        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
-        "config_groups": {f"group_{number}": group for number, group in enumerate(groups.values())},
-        "ignore": [
-            name
-            for name, module in model.named_modules()
-            if isinstance(module, nn.Linear) and name not in schemes
-        ],
-    }

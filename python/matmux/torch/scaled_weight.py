@@ -132,6 +132,7 @@ class ScaledWeight(QuantizedWeight):
             residual=residual,
             activation=layer.activation,
             communicator=layer.communicator,
+            batch_invariant=layer.batch_invariant,
         )
 
     def checkpoint(self) -> dict[str, Tensor]:

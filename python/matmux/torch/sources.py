@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -33,6 +33,8 @@ _GPTQ_AND_AWQ = {
     r"awq\..*\.WQLinear_GEMM": "awq",
 }
 
+ROUTER_CLASS = re.compile(r"(Router|Gate|Gating)$")
+
 # Attributes with which accelerate and compressed-tensors take over a layer's forward pass.
 _TAKEN_OVER = (
     "forward",
@@ -59,11 +61,15 @@ def tensors_of(module: nn.Module) -> dict[str, Tensor]:
     return dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
 
 
+def own_layout_reason(package: str) -> str:
+    return f"are laid out for {package}'s own kernels (matmux.torch.from_pretrained reads the files)"
+
+
 def reason_to_leave_any(module: nn.Module, has_device_map: bool) -> str | None:
     """Why no kind of layer could take this one's place, in words that follow "these layers"."""
     if _is_offloaded(module, has_device_map):
         return "are offloaded"
-    if module._forward_hooks or module._forward_pre_hooks or _has_own_forward(module):
+    if module._forward_hooks or module._forward_pre_hooks or has_own_forward(module):
         return "have hooks"
     return None
 
@@ -140,17 +146,21 @@ def require_usable(weight: Tensor, name: str, will_quantize: bool) -> None:
         raise ValueError(f"convert: {name} must be in a CPU's or GPU's memory, but it is on {weight.device}")
 
 
-def take_over(layer: nn.Module, old: nn.Module, keeps_marks: bool = True) -> None:
-    """Gives a layer that has no weights yet the mode, the attributes and the placement hook of `old`."""
+def take_over(
+    layer: nn.Module, old: nn.Module, keeps_marks: bool = True, dropping: Iterable[str] = ()
+) -> None:
+    """Gives a layer the mode, the attributes and the placement hook of `old`."""
     layer.train(old.training)
     if keeps_marks:  # Models and libraries mark layers with attributes of their own.
-        taken = {*dir(layer), *_TAKEN_OVER}
+        taken = {*dir(layer), *_TAKEN_OVER, *dropping}
         vars(layer).update({key: value for key, value in vars(old).items() if key not in taken})
     if (hook := getattr(old, "_hf_hook", None)) is not None:
         from accelerate.hooks import add_hook_to_module
 
-        layer._parameters.update(dict.fromkeys(layer._parameters))  # The hook would try to place them.
+        held = dict(layer._parameters)
+        layer._parameters.update(dict.fromkeys(held))  # The hook would try to place them.
         add_hook_to_module(layer, hook)
+        layer._parameters.update(held)
 
 
 def drop_idle_decompression(model: nn.Module) -> None:
@@ -174,7 +184,7 @@ def _is_offloaded(module: nn.Module, has_device_map: bool) -> bool:
     return has_device_map and any(tensor.is_meta for tensor in tensors_of(module).values())
 
 
-def _has_own_forward(module: nn.Module) -> bool:
+def has_own_forward(module: nn.Module) -> bool:
     """Wrappers that only place the inputs do not count, nor does the quantisation that we take over."""
     names = ("_original_forward_func", "_old_forward", "forward")
     forward = next((vars(module)[name] for name in names if name in vars(module)), None)
@@ -203,9 +213,7 @@ def _recipe_of(module: Any) -> Recipe | None:
     if not (
         method := next((_GPTQ_AND_AWQ[kind] for kind in _GPTQ_AND_AWQ if re.fullmatch(kind, path)), None)
     ):
-        raise UnsupportedError(
-            f"are laid out for {package}'s own kernels (matmux.torch.from_pretrained reads the files)"
-        )
+        raise UnsupportedError(own_layout_reason(package))
     if method == "gptq" and package == "gptqmodel" and module.qzero_format() == 2:
         method = "gptq_v2"
     has_one_group = len(module.scales) == 1

@@ -26,6 +26,8 @@ ROTATED_BYTES = 320e6
 MOST_COPIES = 512
 SHORTEST_REPLAY_US = 500
 BLOCK = 128
+# vLLM keeps FP8 sums in Hopper's short accumulator. Engines run it so, and so it is still timed.
+LOOSER = {"vLLM CUTLASS": 8}
 
 Product = Callable[[Tensor], object]  # of b
 
@@ -88,10 +90,10 @@ class Point:
         self.bound = self.expected.abs() / 128 + self.expected.square().mean().sqrt() / 200
         self.about_us = matmux.explain(m, n, k, dtype=WORKS[work])["estimated_us"]
 
-    def is_right(self, product: Product) -> bool:
+    def is_right(self, product: Product, looseness: float = 1) -> bool:
         self.out.view(torch.uint8).fill_(0x7F)
         product(self.weights.ours[0])
-        return bool(((self.out[self.rows].float() - self.expected).abs() <= self.bound).all())
+        return bool(((self.out[self.rows].float() - self.expected).abs() <= looseness * self.bound).all())
 
     def ours(self) -> dict[str, Product]:
         call = partial(matmux.matmul, self.a, out=self.out, scale_a=self.scale, scale_b=self.weights.scale)
@@ -112,6 +114,15 @@ class Point:
             multiply = importlib.import_module("deep_gemm").fp8_gemm_nt
             peers["DeepGEMM"] = lambda b: multiply((a, scale_a), (b.T, scale_b.T), out)
 
+        if scale_a is not None and importlib.util.find_spec("vllm"):
+            try:
+                importlib.import_module("vllm._custom_ops")  # That registers the operator.
+                cutlass = partial(torch.ops._C.cutlass_scaled_mm, out, a)
+                cutlass(self.weights.theirs[0], scale_a, scale_b, None)
+                peers["vLLM CUTLASS"] = lambda b: cutlass(b, scale_a, scale_b, None)
+            except (ImportError, AttributeError, RuntimeError) as failure:
+                print(f"vLLM CUTLASS is left out: {failure}")
+
         def bound(proposal: Callable[[Tensor, Tensor, Tensor], None]) -> Product:
             return lambda b: proposal(a, b, out)
 
@@ -125,7 +136,7 @@ class Point:
         ours = self.ours()
         replays = {}
         for name, product in (ours | self.peers()).items():
-            if not self.is_right(product):
+            if not self.is_right(product, LOOSER.get(name, 1)):
                 problem = f"{self.weights.work} {(*self.out.shape, self.weights.k)}"
                 if name in ours:
                     raise RuntimeError(f"{name} gave a wrong result at {problem}")

@@ -9,7 +9,17 @@ from statistics import geometric_mean
 COLUMNS = ("device", "work", "m", "n", "k", "contender", "us")
 RANGES = ("decode", "middle", "prefill")
 READ_LIMIT = "read limit"
-PEERS = ("cuBLASLt", "PyTorch", "DeepGEMM")
+PEERS = (
+    "cuBLASLt",
+    "PyTorch",
+    "DeepGEMM",
+    "vLLM CUTLASS",
+    "vLLM Triton",
+    "Marlin",
+    "Machete",
+    "Humming",
+    "Humming PDL",
+)
 TITLES = {"fp8-tensor": "FP8\ntensor", "fp8-token": "FP8\ntoken", "fp8-block": "FP8\nblock", "f16": "FP16"}
 
 Times = dict[str, float]  # by contender
@@ -86,7 +96,10 @@ def draw(results: Results, path: Path) -> None:
             bars = panel.bar(list(means), list(means.values()), 0.27, label=label, color=colour)
             panel.bar_label(bars, fmt="%.2f", fontsize=7)
         panel.axhline(1, color="black", linewidth=0.8)
-        panel.set_xticks(range(len(works)), [TITLES.get(work, work.upper()) for work in works])
+        panel.set_xticks(
+            range(len(works)),
+            [TITLES.get(work, work.upper().replace("-", "\n").replace("MOE", "MoE")) for work in works],
+        )
         panel.set_title(device)
         panel.spines[["top", "right"]].set_visible(False)
     panels[0][0].set_ylabel("speed-up over the fastest peer")

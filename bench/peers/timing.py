@@ -15,11 +15,13 @@ class Replay:
         self.graph = torch.cuda.CUDAGraph()
         self.start, self.end = (torch.cuda.Event(enable_timing=True, external=True) for _ in range(2))
         self.graph.capture_begin()
-        self.start.record()
-        for index in range(count):
-            call(index)
-        self.end.record()
-        self.graph.capture_end()
+        try:
+            self.start.record()
+            for index in range(count):
+                call(index)
+            self.end.record()
+        finally:
+            self.graph.capture_end()
 
     def microseconds(self) -> float:
         self.graph.replay()

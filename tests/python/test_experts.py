@@ -149,6 +149,16 @@ def test_a_block_compiles_whole_and_replays_in_a_graph(device, name, form):
         assert error(compiled(x)[0], block(x)[0]) < 0.01
 
 
+@pytest.mark.parametrize("form", [{}, {"fp8": "block"}, {"weights": "int4"}], ids=str)
+def test_a_batch_invariant_block_gives_a_token_the_same_bits_in_any_batch(device, form):
+    model = convert(model_of("deepseek_v3").to(device), batch_invariant=True, **form)
+    block, x = model.model.layers[-1].mlp, torch.randn(1, 150, 256, device=device, dtype=BF16)
+    for part in (block, lambda x: block.gate(x)[0][None]):
+        whole = part(x)
+        for tokens in (slice(3, 4), slice(20, 37)):
+            assert torch.equal(part(x[:, tokens]), whole[:, tokens])
+
+
 def test_transformers_fp8_experts_keep_their_state_dict(device):
     from transformers.integrations.finegrained_fp8 import FP8Experts
     from transformers.integrations.moe import use_experts_implementation

@@ -164,6 +164,23 @@ def test_quantised_experts_eagerly_and_in_one_graph(device, kind):
     assert backend.frame_count == 1
 
 
+def test_a_batch_invariant_row_has_the_same_bits_in_any_company(device):
+    experts, x, (ids, weights) = (
+        wide_experts(device),
+        torch.randn(70, K, device=device, dtype=BF16),
+        routing(70, device),
+    )
+    for call in (
+        lambda rows: matmux.moe(
+            x[rows], *experts, ids[rows], weights[rows], batch_invariant=True, out_dtype=F32
+        ),
+        lambda rows: matmux.matmul(x[rows], experts[0][0].T, batch_invariant=True, out_dtype=F32),
+    ):
+        whole = call(slice(None))
+        for rows in (slice(0, 1), slice(5, 22)):
+            assert torch.equal(call(rows), whole[rows])
+
+
 def test_a_graph_replays_with_new_routing(gpu):
     experts, x, (ids, weights) = (
         wide_experts(gpu),

@@ -18,6 +18,7 @@ from matmux.torch.functional import matmul
 from matmux.torch.layer import autocast, frozen
 from matmux.torch.ops import GATED, SCALE_BLOCK
 from matmux.torch.recipes import UnsupportedError
+from matmux.torch.saving import extend_save_pretrained
 
 if TYPE_CHECKING:
     from matmux._native import Activation
@@ -79,6 +80,7 @@ def replacement_for(
         sources.require_usable(getattr(old, weight), f"{name}.{weight}", will_quantize)
     if layer is old:
         return layer, lambda: None
+    extend_save_pretrained()
     sources.take_over(layer, old, dropping=("is_transposed", "is_concatenated"))
 
     def in_own_layout(key: str, stored: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ def extend_save_pretrained() -> None:
 def _described(model: Any) -> Iterator[None]:
     """While this is open, the model's config and its `state_dict` agree with each other."""
     modules = dict(model.named_modules(remove_duplicate=False))
-    layers = {name: module for name, module in modules.items() if _holds_quantized(module)}
+    layers = {name: module for name, module in modules.items() if _saves_copies(module)}
     rounded = {name: layer for name, layer in layers.items() if layer.rounded_weights()}
     config = getattr(model.config, "quantization_config", None)
     new_config: dict[str, Any] | None = None
@@ -74,8 +74,11 @@ def _described(model: Any) -> Iterator[None]:
         yield
 
 
-def _holds_quantized(module: Any) -> bool:
-    return hasattr(type(module), "quantized_weights") and bool(module.quantized_weights())
+def _saves_copies(module: Any) -> bool:
+    """Whether this is a layer of ours whose `state_dict` may not be its own memory."""
+    if not hasattr(type(module), "quantized_weights"):
+        return False
+    return bool(module.quantized_weights()) or ("down_proj" in module.weight_names and module.stored_k_by_n)
 
 
 def _has_gpt_oss_form(experts: Any) -> bool:

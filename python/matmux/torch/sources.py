@@ -33,6 +33,8 @@ _GPTQ_AND_AWQ = {
     r"awq\..*\.WQLinear_GEMM": "awq",
 }
 
+_GPTQMODEL_EXTRAS = ("adapter", "online_full_had", "online_partial_had")
+
 ROUTER_CLASS = re.compile(r"(Router|Gate|Gating)$")
 
 # Attributes with which accelerate and compressed-tensors take over a layer's forward pass.
@@ -84,7 +86,7 @@ def reason_to_leave(module: nn.Module, has_device_map: bool) -> str | None:
         if _recipe_of(module) is not None:
             return (
                 "have an adapter or a transform"
-                if module._modules or getattr(module, "adapter", None)
+                if module._modules or any(getattr(module, name, None) for name in _GPTQMODEL_EXTRAS)
                 else None
             )
     except UnsupportedError as unsupported:

@@ -70,4 +70,6 @@ def test_it_is_saved_for_a_reader_without_matmux(name, tmp_path):
     assert error(logits_of(loaded), logits_of(original)) < 0.12
     parameters = dict(loaded.named_parameters())
     for key, expected in with_real_values(model, original).named_parameters():
-        assert torch.equal(parameters[key], expected), key
+        # Some releases of transformers widen experts to BF16, whatever the model's type.
+        allowed = (expected, expected.bfloat16().float()) if expected.dim() == 3 else (expected,)
+        assert any(torch.equal(parameters[key], values) for values in allowed), key

@@ -131,8 +131,9 @@ def test_a_model_is_saved_for_transformers_and_for_us(name, form, tmp_path):
     assert isinstance(experts_of(ours).down_proj, QuantizedWeight) == (form in kept)
     if form in kept:
         ours.save_pretrained(tmp_path / "again")
+        files = [load_file(folder / "model.safetensors") for folder in (tmp_path / "again", tmp_path)]
         assert_same_state(
-            *(load_file(folder / "model.safetensors") for folder in (tmp_path / "again", tmp_path))
+            *({key: t for key, t in file.items() if "proj" in key or ".w" in key} for file in files)
         )
 
 

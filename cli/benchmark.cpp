@@ -4,6 +4,7 @@
 #include "cli/report_file.hpp"
 #include "cli/sweep.hpp"
 #include "support/csv.hpp"
+#include "timing/layer_workload.hpp"
 #include "tools/cublaslt.hpp"
 #include "tools/divisor_rule.hpp"
 
@@ -63,15 +64,19 @@ Peer find_peer(const Context& context, const std::string& against) {
 }
 
 struct Point {
-  Problem problem;
-  std::vector<double> ours_us;  ///< by mode
-  std::optional<double> peer_us;
+  Size size;
+  std::string kind, kernel;
+  PlanSource source;
+  std::vector<double> ours_us{};  ///< by mode
+  std::optional<double> peer_us{};
 };
 
-/// What a vendor's library is timed on: the product alone, with per-tensor scales.
+/// What a vendor's library is timed on: the product alone, with per-tensor scales and b in a's type.
 Problem plain(const Problem& p) {
   Problem product = p;
   product.a.block_scaled = product.b.block_scaled = false;
+  if (p.mainloop().decodes_b()) product.b = Problem::packed(p.m, p.n, p.k, p.a.type, {}, is_k_by_n(p)).b;
+  product.batch_invariant = false;
   product.ops = {.out = p.a.type == DType::i8 ? DType::i32 : is_fp8(p.ops.out) ? DType::bf16 : p.ops.out};
   product.config.reset();
   return product;
@@ -80,7 +85,9 @@ Problem plain(const Problem& p) {
 Point measure(OperandPool& pool, const Problem& problem, std::span<const Mode> modes, const Peer& peer,
               double seconds) {
   const Workload workload(pool, problem);
-  const Workload peers(pool, peer.is_vendor ? plain(problem) : problem);
+  std::optional<Workload> vendors;
+  if (peer.is_vendor) vendors.emplace(pool, plain(problem));
+  const Workload& peers = vendors ? *vendors : workload;
   std::vector<RecordedCalls> contenders;
   const auto enter = [&](const Product& product, Side side) {
     const Workload& own = side == Side::ours ? workload : peers;
@@ -98,17 +105,40 @@ Point measure(OperandPool& pool, const Problem& problem, std::span<const Mode> m
   const std::optional<Product> theirs = peer.product(peers);
   if (theirs) enter(*theirs, Side::peer);
 
-  Point point{problem, time_interleaved(contenders, kRounds, seconds), std::nullopt};
+  const Plan chosen = plan(problem, pool.context().device(), pool.context().tuning());
+  Point point{{problem.m, problem.n, problem.k},
+              TuningRow::kind_of(problem),
+              name_of(chosen.config),
+              chosen.source,
+              time_interleaved(contenders, kRounds, seconds)};
   if (theirs) point.peer_us = point.ours_us.back();
   point.ours_us.resize(modes.size());
   return point;
+}
+
+Point measure(OperandPool& pool, const MoeProblem& layer, std::span<const Mode> modes, const Peer& /*peer*/,
+              double seconds) {
+  const LayerWorkload workload(pool, layer);
+  std::vector<RecordedCalls> contenders;
+  for (const Mode& mode : modes) {
+    const MoeOptions options{.pdl = mode.pdl, .constant_b = mode.constant_b};
+    if (const auto fault = workload.check(options))
+      fail(ErrorKind::device, "wrong result at {}: {}", describe(layer), *fault);
+    contenders.push_back(workload.record(options));
+  }
+  const MoePlan chosen = plan(layer, pool.context().device(), pool.context().tuning());
+  return {{layer.down.m, layer.down.k, layer.down.n},
+          TuningRow::kind_of(chosen.gate_up.problem),
+          name_of(chosen.gate_up.plan.config) + " " + name_of(chosen.down.plan.config),
+          chosen.gate_up.plan.source,
+          time_interleaved(contenders, kRounds, seconds)};
 }
 
 void print_summary(const std::vector<Point>& points, std::span<const Mode> modes) {
   for (const std::string_view range : kRanges) {
     std::vector<Point> compared;
     std::copy_if(points.begin(), points.end(), std::back_inserter(compared),
-                 [&](const Point& point) { return point.peer_us && range_of(point.problem.m) == range; });
+                 [&](const Point& point) { return point.peer_us && range_of(point.size.m) == range; });
     if (compared.empty()) continue;
     fmt::print("{:<8} {:>3} points, geometric-mean speed-up:", range, compared.size());
     for (std::size_t mode = 0; mode < modes.size(); ++mode) {
@@ -122,44 +152,64 @@ void print_summary(const std::vector<Point>& points, std::span<const Mode> modes
   }
 }
 
+void report(const Point& point, std::span<const Mode> modes, const Peer& peer, const Device& device,
+            ReportFile& times) {
+  const auto [m, n, k] = point.size;
+  const std::string key = fmt::format("{},{},{},{},{},{},{}", csv::quote(device.name), point.kind, m, n, k,
+                                      point.kernel, name_of(point.source));
+  fmt::print("{:>9} {:>6} {:>6} {:>10}", m, n, k,
+             point.peer_us ? fmt::format("{:.2f}", *point.peer_us) : "-");
+  if (point.peer_us) times.add(fmt::format("{},{},{:.3f}\n", key, peer.name, *point.peer_us));
+  for (std::size_t mode = 0; mode < modes.size(); ++mode) {
+    const double us = point.ours_us[mode];
+    fmt::print(" {:>10.2f} {:<5}", us, point.peer_us ? fmt::format("{:.2f}x", *point.peer_us / us) : "");
+    times.add(fmt::format("{},{},{:.3f}\n", key, modes[mode].name, us));
+  }
+  fmt::print(" {}\n", point.kernel);
+  std::fflush(stdout);
+  times.save();
+}
+
+template <class AnyProblem>
+void measure_all(const std::vector<AnyProblem>& problems, OperandPool pool, const Peer& peer, double seconds,
+                 ReportFile& times) {
+  const Context& context = pool.context();
+  const std::span<const Mode> modes(kModes,
+                                    context.device().platform == Platform::cpu ? 1 : std::size(kModes));
+  fmt::print("{}, {}, against {}; microseconds a call, and speed-up\n{:>20} {:>6} {:>6} {:>10}",
+             context.device().name, context.compiler(), peer.name, "M", "N", "K", "peer");
+  for (const Mode& mode : modes) fmt::print(" {:>10}      ", mode.name);
+  fmt::print(" kernel\n");
+
+  std::vector<Point> points;
+  for (const AnyProblem& problem : problems) {
+    const Point& point = points.emplace_back(measure(pool, problem, modes, peer, seconds));
+    fmt::print("{:<11}", fmt::format("[{}/{}]", points.size(), problems.size()));
+    report(point, modes, peer, context.device(), times);
+  }
+  print_summary(points, modes);
+}
+
 }  // namespace
 
 int benchmark(const Sweep& sweep, const BenchArguments& arguments, const ProblemForm& form,
               const ContextOptions& where) {
   ReportFile times(arguments.csv, "device,dtype,m,n,k,kernel,source,contender,us\n");
   const Context context(where);
-  const std::vector<Problem> problems = problems_of(sweep, kSuiteM, form, context.device());
-  context.prepare(problems);
-  const Peer peer = find_peer(context, arguments.against);
-  const std::span<const Mode> modes(kModes,
-                                    context.device().platform == Platform::cpu ? 1 : std::size(kModes));
-
-  fmt::print("{}, {}, against {}; microseconds a call, and speed-up\n{:>20} {:>6} {:>6} {:>10}",
-             context.device().name, context.compiler(), peer.name, "M", "N", "K", "peer");
-  for (const Mode& mode : modes) fmt::print(" {:>10}      ", mode.name);
-  fmt::print(" kernel\n");
-
-  OperandPool pool(context, problems.front().a.type);
-  std::vector<Point> points;
-  for (const Problem& p : problems) {
-    const Point& point = points.emplace_back(measure(pool, p, modes, peer, arguments.seconds));
-    const Plan chosen = plan(p, context.device(), context.tuning());
-    const std::string key =
-        fmt::format("{},{},{},{},{},{},{}", csv::quote(context.device().name), name_of(p.a.type), p.m, p.n,
-                    p.k, name_of(chosen.config), name_of(chosen.source));
-    fmt::print("{:<11}{:>9} {:>6} {:>6} {:>10}", fmt::format("[{}/{}]", points.size(), problems.size()), p.m,
-               p.n, p.k, point.peer_us ? fmt::format("{:.2f}", *point.peer_us) : "-");
-    if (point.peer_us) times.add(fmt::format("{},{},{:.3f}\n", key, peer.name, *point.peer_us));
-    for (std::size_t mode = 0; mode < modes.size(); ++mode) {
-      const double us = point.ours_us[mode];
-      fmt::print(" {:>10.2f} {:<5}", us, point.peer_us ? fmt::format("{:.2f}x", *point.peer_us / us) : "");
-      times.add(fmt::format("{},{},{:.3f}\n", key, modes[mode].name, us));
-    }
-    fmt::print(" {}\n", name_of(chosen.config));
-    std::fflush(stdout);
-    times.save();
+  const std::vector<Size> sizes = sizes_of(sweep, worth_timing(kSuiteM, context.device()), form);
+  if (form.is_layer()) {
+    const std::vector<MoeProblem> layers = form.layers(sizes);
+    prepare(layers, context);
+    measure_all(layers, {context, layers.front().gate_up.a.type}, {}, arguments.seconds, times);
+    return 0;
   }
-  print_summary(points, modes);
+  const std::vector<Problem> problems = form.problems(sizes);
+  context.prepare(problems);
+  const Problem& first = problems.front();
+  const Peer peer = first.grouping == Grouping::none ? find_peer(context, arguments.against) : Peer{};
+  if (peer.is_vendor && first.mainloop().decodes_b())
+    fmt::print("the peer multiplies weights in {}\n", name_of(first.a.type));
+  measure_all(problems, {context, first.a.type}, peer, arguments.seconds, times);
   return 0;
 }
 

@@ -19,6 +19,7 @@ struct RunArguments {
   bool transpose_b = false;
   std::string scale_a, scale_b, bias, residual, out_scale;
   std::string epilogue;
+  std::optional<std::int64_t> expert;
 };
 
 struct ExplainArguments {

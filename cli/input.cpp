@@ -151,6 +151,17 @@ ConstView Input::view() const {
   return {tensor_.bytes.data(), tensor_.encoding.type, rows, cols};
 }
 
+void Input::reorder_columns(const std::vector<std::int64_t>& order) {
+  const ConstView from = view();
+  std::string reordered;
+  for (std::int64_t row = 0; row < from.rows; ++row) {
+    for (const std::int64_t col : order)
+      reordered.append(static_cast<const char*>(from.address(row, col)), size_of(from.type));
+  }
+  tensor_.bytes = std::move(reordered);
+  tensor_.column_major = false;
+}
+
 std::string Input::remark() const {
   if (stored_as_ == name_of(type_)) return {};
   const std::string scaled = scale_ == 1 ? "" : fmt::format(" with scale 2^{}", std::ilogb(scale_));

@@ -25,6 +25,9 @@ class Input {
   /// A power of two that the values were divided by, to fit the type. It belongs in the product's scale.
   [[nodiscard]] float scale() const { return scale_; }
 
+  /// Makes column `order[k]` the kth.
+  void reorder_columns(const std::vector<std::int64_t>& order);
+
   struct OnDevice {
     Buffer memory;
     View lines;

@@ -6,6 +6,7 @@
 
 #include "cli/commands.hpp"
 #include "cli/progress.hpp"
+#include "support/fail.hpp"
 #include "verify/selftest.hpp"
 
 namespace matmux::cli {
@@ -39,19 +40,22 @@ bool can_write_in(std::filesystem::path directory) {
 int fill_cache(const std::string& target_name, const std::filesystem::path& directory, bool is_strict,
                const ProblemForm& form) {
   const Device& device = target(target_name);
-  const Problem like = form.problem(4096, 4096, 16384);
+  const std::optional<MoeProblem> layer =
+      form.is_layer() ? std::optional(form.layer(4096, 4096, 4096)) : std::nullopt;
+  const Problem like = layer ? layer->down : form.problem(4096, 4096, 16384);
   const auto progress = [](std::size_t done, std::size_t total) { show_progress("compiled", done, total); };
   int slowed = 0;
   std::function<void(std::string_view)> count;
   if (!is_strict) count = [&](std::string_view) { ++slowed; };
   const std::size_t kernels =
-      precompile(device, catalogue_problems(device, like), directory, progress, count);
+      layer ? precompile(device, *layer, directory, progress, count)
+            : precompile(device, catalogue_problems(device, like), directory, progress, count);
   if (slowed > 0) fmt::print("registers are short in {} of the kernels, which --strict lists\n", slowed);
   if (kernels == 0) {
     fmt::print("the {} target has nothing to compile\n", target_name);
   } else {
     fmt::print("{0} holds {1} kernels for {2} -> {3} on {4}; use it with MATMUX_CACHE_DIR={0}\n",
-               directory.string(), kernels, name_of(like.a.type), name_of(like.ops.out), device.name);
+               directory.string(), kernels, TuningRow::kind_of(like), name_of(like.ops.out), device.name);
   }
   return 0;
 }
@@ -95,13 +99,19 @@ int selftest(const SelftestArguments& arguments, const ProblemForm& form, const 
 
   const auto progress = [](std::size_t done, std::size_t total) { show_progress("checked", done, total); };
   int failed = 0;
-  for (const verify::Verdict& verdict : verify::selftest(context, configs, arguments.small, progress)) {
+  const verify::Scope scope{arguments.small,
+                            form.weights.empty() ? std::nullopt : std::optional(form.problem(1, 1, 128).b)};
+  const std::vector<verify::Verdict> verdicts = verify::selftest(context, configs, scope, progress);
+  if (verdicts.empty())
+    fail(ErrorKind::argument, "selftest: none of these configs takes {} weights on {}", form.weights,
+         context.device().name);
+  for (const verify::Verdict& verdict : verdicts) {
     fmt::print("{:<5}{} ({} calls)\n", verdict.faults.empty() ? "ok" : "FAIL", name_of(verdict.config),
                verdict.calls);
     for (const std::string& fault : verdict.faults) fmt::print("     {}\n", fault);
     failed += verdict.faults.empty() ? 0 : 1;
   }
-  fmt::print("{}: {} configs passed, {} failed\n", context.device().name, std::ssize(configs) - failed,
+  fmt::print("{}: {} configs passed, {} failed\n", context.device().name, std::ssize(verdicts) - failed,
              failed);
   return failed == 0 ? 0 : 1;
 }

@@ -64,22 +64,43 @@ class CommandLine {
   void add_types(CLI::App* app, const std::string& input_help) {
     app->add_option("--dtype", form_.dtype, input_help);
     app->add_option("--out-dtype", form_.out_dtype, "bf16, f16, f32, an FP8 type, or i32 for i8");
-    app->add_option("--activation", form_.activation, "relu, gelu, gelu_tanh, silu or swiglu");
+    app->add_option("--activation", form_.activation,
+                    "relu, gelu, gelu_tanh or silu; or gated: swiglu, geglu, geglu_tanh or swiglu_oai");
+    app->add_option("--limit", form_.limit, "Clamp the gate and the up of a gated activation");
+    app->add_flag("--interleaved", form_.interleaved, "Gates and ups alternate, and are not two halves");
+    app->add_flag("--batch-invariant", form_.batch_invariant, "A row's bits depend on no other row");
     app->add_flag("--fast-accum", form_.fast_accum, "Let FP8 sums stay in the short accumulator");
     app->add_flag("--tf32", form_.tf32, "Let FP32 be rounded to TF32");
   }
 
   /// For a problem that has no files.
   void add_types(CLI::App* app) {
-    add_types(app, "e4m3 (the default), e5m2, e4m3fnuz, e5m2fnuz, bf16, f16, f32 or i8");
+    add_types(app,
+              "e4m3 (the default, but bf16 with --weights or --experts), e5m2, e4m3fnuz, e5m2fnuz, bf16, "
+              "f16, f32 or i8");
     app->add_option("--scales", form_.scales, "tensor, channel, token (with channel) or block (with group)")
         ->transform(CLI::IsMember({"tensor", "channel", "token", "block"}, CLI::ignore_case).description(""));
     app->add_flag("--bias", form_.has_bias, "With a bias");
     app->add_flag("--residual", form_.has_residual, "With a residual");
     app->add_flag("--b-kn", form_.b_is_k_by_n, "b is stored (K,N), and not (N,K)");
-    app->add_option("--weights", form_.weights,
-                    "int4, mxfp4, nvfp4, lossless, or an 8-bit type; --dtype is then bf16 by default");
+    app->add_option("--weights", form_.weights, "int4, mxfp4, nvfp4, lossless, or an 8-bit type");
     app->add_option("--group", form_.group, "Of int4 weights; 128 by default");
+    app->add_flag("--zero-points", form_.has_zero_points, "The int4 weights have zero points of their own");
+    app->add_option("--scale-dtype", form_.scale_dtype, "Of int4's scales; by default the activations' type");
+    add_groups(app);
+  }
+
+  void add_groups(CLI::App* app) {
+    app->add_option("--batch", form_.batch, "So many products of M N K, in one launch");
+    app->add_option("--offsets", form_.offsets, "So many matrices of b, whose groups have M rows in all");
+    app->add_option("--counts", form_.counts, "So many products, of up to M rows each");
+    app->add_option(
+        "--experts", form_.experts,
+        "A routed layer of so many experts; M N K are then its tokens, intermediate and hidden size");
+    app->add_option("--top-k", form_.top_k, "The experts that each token goes to");
+    app->add_option("--sorts", form_.sorts, "true or false: force whether the layer sorts its tokens");
+    app->add_option("--down-config", form_.down_config,
+                    "Force the layer's second product, as --config does its first");
   }
 
   void add_planning(CLI::App* app) {
@@ -103,9 +124,11 @@ class CommandLine {
         command("run", "Multiply two files: C = activation(scale_a * scale_b * (A @ B) + bias) + residual",
                 [this] { return run(run_, form_, where_); });
     app->add_option("A", run_.a, "(M,K), as FILE.npy or FILE.safetensors:NAME")->required();
-    app->add_option("B", run_.b, "(K,N), likewise")->required();
+    app->add_option("B", run_.b, "(K,N), likewise; or the codes of a checkpoint's 4-bit layer")->required();
     app->add_option("-o,--output", run_.output, "FILE.npy or FILE.safetensors[:NAME]")->required();
     app->add_flag("--transpose-b", run_.transpose_b, "B is stored (N,K), as checkpoints store weights");
+    app->add_option("--group", form_.group, "Of a 4-bit B, where its tensors leave that open");
+    app->add_option("--expert", run_.expert, "Which of a stack of 4-bit experts B is");
     app->add_option("--scale-a", run_.scale_a, "A number, or a tensor: one element, (M) or (M, K/128)");
     app->add_option("--scale-b", run_.scale_b,
                     "A number, or a tensor: one element, (N) or (K/128, N/128); transposed with B");
@@ -113,7 +136,9 @@ class CommandLine {
     app->add_option("--residual", run_.residual, "A tensor of C's shape");
     app->add_option("--out-scale", run_.out_scale, "A number, or a tensor of one element");
     app->add_option("--epilogue", run_.epilogue, "On a GPU, a last step such as 'v * v + col'");
-    add_types(app, "Convert the inputs to e4m3, e5m2, e4m3fnuz, e5m2fnuz, bf16, f16, f32 or i8");
+    add_types(
+        app,
+        "Convert the inputs, but for a 4-bit B, to e4m3, e5m2, e4m3fnuz, e5m2fnuz, bf16, f16, f32 or i8");
     add_planning(app);
   }
 
@@ -173,6 +198,8 @@ class CommandLine {
                   [this] { return selftest(selftest_, form_, where_); });
     app->add_flag("--all", selftest_.all, "Every config, and not a few of each family");
     app->add_flag("--small", selftest_.small, "Small shapes only, as for a sanitizer");
+    app->add_option("--weights", form_.weights,
+                    "Only int4, mxfp4, nvfp4, lossless, or an 8-bit type under 16 bits");
     add_config(app);
     add_device(app);
   }

@@ -6,6 +6,7 @@
 
 #include "cli/commands.hpp"
 #include "cli/input.hpp"
+#include "cli/packed_input.hpp"
 #include "support/fail.hpp"
 #include "support/text.hpp"
 
@@ -81,7 +82,8 @@ void check_agreement(const Input& a, const Input& b, bool transpose_b) {
          a.tensor().name, shape_text(a.tensor().shape), k, b.tensor().name, shape_text(b.tensor().shape),
          logical_b.rows, hint);
   }
-  if (a.type() != b.type() && !(is_fp8(a.type()) && is_fp8(b.type()))) {
+  const bool is_weight_only = size_of(a.type()) == 2 && size_of(b.type()) == 1;
+  if (a.type() != b.type() && !(is_fp8(a.type()) && is_fp8(b.type())) && !is_weight_only) {
     fail(ErrorKind::type, "types do not match: {} is {}, but {} is {}; convert both with --dtype",
          a.tensor().name, name_of(a.type()), b.tensor().name, name_of(b.type()));
   }
@@ -101,6 +103,56 @@ void mention_unused_scale(const Tensor& tensor, std::string_view flag) {
                  flag);
   }
 }
+
+/// B, which is a plain matrix or a 4-bit layer.
+class Weight {
+ public:
+  /// Checks it against `a`, whose columns an act-order layer also reorders.
+  Weight(const RunArguments& arguments, const PackedChoices& choices, std::optional<DType> dtype, Input& a)
+      : is_n_by_k_(arguments.transpose_b) {
+    const TensorPath path = TensorPath::parse(arguments.b);
+    Tensor tensor = read_tensor(path);
+    if (!holds_codes(tensor)) {
+      if (choices.group || choices.expert)
+        fail(ErrorKind::argument, "--group and --expert are for a 4-bit B, but {} is not one", tensor.name);
+      check_agreement(a, plain_.emplace(std::move(tensor), dtype), is_n_by_k_);
+      if (arguments.scale_b.empty()) mention_unused_scale(plain_->tensor(), "--scale-b");
+      return;
+    }
+    const PackedInput& layer = packed_.emplace(PackedInput::read(path, tensor, choices));
+    if (!arguments.scale_b.empty())
+      fail(ErrorKind::argument, "{} has its own scales, and takes no --scale-b", layer.name);
+    if (a.view().cols != layer.k) {
+      fail(ErrorKind::argument, "shapes do not match: {} is {}, so K is {}, but {} holds (N,K) = ({},{})",
+           a.tensor().name, shape_text(a.tensor().shape), a.view().cols, layer.name, layer.n, layer.k);
+    }
+    if (!layer.order.empty()) a.reorder_columns(layer.order);
+  }
+
+  /// See Input::scale().
+  [[nodiscard]] float scale() const { return plain_ ? plain_->scale() : 1; }
+
+  [[nodiscard]] std::string remark() const {
+    if (plain_) return plain_->remark();
+    return packed_->origin +
+           (packed_->format == Format::int4 ? fmt::format(", in groups of {}", packed_->group) : "");
+  }
+
+  /// As (N,K), with the memory that holds it.
+  [[nodiscard]] std::pair<Buffer, ConstView> upload(const Context& context) const {
+    if (plain_) {
+      const Input::OnDevice copy = plain_->upload(context, !is_n_by_k_);
+      return {copy.memory, copy.lines};
+    }
+    const PackedWeight copy = packed_->upload(context);
+    return {copy.memory, copy.view};
+  }
+
+ private:
+  bool is_n_by_k_;
+  std::optional<Input> plain_;
+  std::optional<PackedInput> packed_;
+};
 
 /// The product on the host, packed.
 struct Result {
@@ -185,11 +237,11 @@ int run(const RunArguments& arguments, const ProblemForm& form, const ContextOpt
   const Output output(arguments);
   const std::optional<DType> dtype =
       form.dtype.empty() ? std::nullopt : std::optional(parse_dtype(form.dtype));
-  const Input a(read_tensor(TensorPath::parse(arguments.a)), dtype);
-  const Input b(read_tensor(TensorPath::parse(arguments.b)), dtype);
-  check_agreement(a, b, arguments.transpose_b);
+  Tensor first = read_tensor(TensorPath::parse(arguments.a));
+  if (holds_codes(first)) fail(ErrorKind::type, "{} holds 4-bit codes, and only B may be packed", first.name);
+  Input a(std::move(first), dtype);
+  const Weight b(arguments, {form.group, arguments.expert}, dtype, a);
   if (arguments.scale_a.empty()) mention_unused_scale(a.tensor(), "--scale-a");
-  if (arguments.scale_b.empty()) mention_unused_scale(b.tensor(), "--scale-b");
 
   const Context context(where);
   Extras extras(context);
@@ -198,11 +250,14 @@ int run(const RunArguments& arguments, const ProblemForm& form, const ContextOpt
                                                 arguments.transpose_b, arguments.transpose_b),
                         .bias = extras.matrix(arguments.bias, "--bias"),
                         .residual = extras.matrix(arguments.residual, "--residual"),
-                        .activation = parse_activation(form.activation),
+                        .activation = form.activation_or(Activation::none),
+                        .limit = form.limit,
+                        .interleaved = form.interleaved,
                         .out_scale = extras.scale(arguments.out_scale, "--out-scale", 1, false),
                         .split_k = form.split_k,
                         .fast_accum = form.fast_accum,
                         .tf32 = form.tf32,
+                        .batch_invariant = form.batch_invariant,
                         .epilogue = arguments.epilogue,
                         .config = form.forced()};
 
@@ -213,9 +268,9 @@ int run(const RunArguments& arguments, const ProblemForm& form, const ContextOpt
   const DType out_type =
       form.out_dtype.empty() ? output.default_type(a.type(), has_steps) : parse_dtype(form.out_dtype);
   const Input::OnDevice tokens = a.upload(context, false);
-  const Input::OnDevice weights = b.upload(context, !arguments.transpose_b);
+  const std::pair<Buffer, ConstView> weights = b.upload(context);
   const auto product_in = [&](DType type) {
-    return multiply(tokens.lines, weights.lines.transposed(), type, context, options);
+    return multiply(tokens.lines, weights.second.transposed(), type, context, options);
   };
   Result result = product_in(out_type);
   // FP16 has a narrow range. Unless it was asked for, a result that leaves that range is kept in FP32.

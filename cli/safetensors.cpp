@@ -141,6 +141,7 @@ Tensor read_safetensors(const InputFile& file, const std::optional<std::string>&
   const Json& entry = header.tensors[key];
   Tensor tensor;
   tensor.name = fmt::format("{}:{}", file.name(), key);
+  tensor.key = key;
   tensor.encoding = encoding_of(entry, tensor.name);
   tensor.shape = whole_numbers(entry, "shape", tensor.name);
   tensor.siblings = std::move(names);

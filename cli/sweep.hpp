@@ -10,9 +10,11 @@
 namespace matmux::cli {
 
 /// What the sweep leaves open is the suite's shapes and `default_ms`.
-inline std::vector<Problem> problems_of(const Sweep& sweep, std::span<const std::int64_t> default_ms,
-                                        const ProblemForm& form, const Device& device) {
-  if (!sweep.mnk.empty()) return {form.problem(sweep.mnk[0], sweep.mnk[1], sweep.mnk[2])};
+inline std::vector<tools::Size> sizes_of(const Sweep& sweep, const std::vector<std::int64_t>& default_ms,
+                                         const ProblemForm& form) {
+  if (!sweep.mnk.empty()) return {{sweep.mnk[0], sweep.mnk[1], sweep.mnk[2]}};
+  if (sweep.shapes.empty() && (form.is_layer() || form.batch || form.offsets || form.counts))
+    fail(ErrorKind::argument, "batches, groups and experts have no default shapes; give M N K, or --shape");
 
   std::vector<timing::Shape> shapes;
   for (const std::string& text : sweep.shapes) {
@@ -25,7 +27,7 @@ inline std::vector<Problem> problems_of(const Sweep& sweep, std::span<const std:
     shapes.push_back({*n, *k});
   }
   if (shapes.empty()) shapes.assign(timing::kSuiteShapes.begin(), timing::kSuiteShapes.end());
-  return form.problems(shapes, sweep.ms.empty() ? timing::worth_timing(default_ms, device) : sweep.ms);
+  return tools::sizes_of(shapes, sweep.ms.empty() ? default_ms : sweep.ms);
 }
 
 }  // namespace matmux::cli

@@ -31,6 +31,7 @@ struct Tensor {
   bool column_major = false;
   std::string bytes;
   std::vector<std::string> siblings;  ///< the other tensors in its file
+  std::string key{};                  ///< its name in a safetensors file
 };
 
 /// "FILE", or "FILE.safetensors:NAME".

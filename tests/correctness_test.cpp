@@ -31,7 +31,7 @@ MATMUX_ON_EACH_DEVICE(Correctness);
 
 TEST_P(Correctness, EveryConfigInTheCatalogue) {
   const std::vector<Config> configs = catalogue(context().device());
-  for (const verify::Verdict& verdict : verify::selftest(context(), configs, is_on_a_model())) {
+  for (const verify::Verdict& verdict : verify::selftest(context(), configs, {.small = is_on_a_model()})) {
     EXPECT_THAT(verdict.faults, testing::IsEmpty()) << name_of(verdict.config);
   }
 }

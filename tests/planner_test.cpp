@@ -69,8 +69,8 @@ TEST(Planner, EveryTypeOfTheSuiteHasRowsAndLittleScratch) {
                                            {.dtype = "bf16"},
                                            {.dtype = "f16"},
                                            {.dtype = "i8"}}) {
-      for (const Problem& problem :
-           form.problems(timing::kSuiteShapes, {timing::kSuiteM.begin(), timing::kSuiteM.end()})) {
+      for (const Problem& problem : form.problems(
+               tools::sizes_of(timing::kSuiteShapes, {timing::kSuiteM.begin(), timing::kSuiteM.end()}))) {
         const Plan chosen = plan(problem, target(card));
         ASSERT_EQ(chosen.source, PlanSource::table) << card << " " << describe(problem);
         ASSERT_LT(chosen.scratch.bytes(), 64 << 20) << card << " " << describe(problem);

@@ -41,6 +41,22 @@ def test_explain(matmux, arguments, backend, source):
         ("bench --shape 4096", "NxK"),
         ("bench 0 16 16", "(0,16,16)"),
         ("tune 1 16 16 -o absent/table.csv", "absent/table.csv"),
+        ("explain 1 16 128 --weights int3", "or an 8-bit type, but it is 'int3'"),
+        ("explain 1 16 128 --weights f16", "or an 8-bit type, but it is 'f16'"),
+        ("explain 1 16 128 --group 32", "only with packed weights"),
+        ("explain 1 16 128 --weights int4 --group 48", "multiple of 32"),
+        ("explain 1 16 128 --weights mxfp4 --zero-points", "only with int4"),
+        ("explain 1 16 128 --weights int4 --b-kn", "(K,N)"),
+        ("bench 1 16 128 --weights lossless --dtype f16", "takes a in bf16"),
+        ("precompile --target mi300x --dir d --weights int4", "no packed weights"),
+        ("explain 1 16 128 --batch 2 --counts 2", "only one of"),
+        ("explain 1 16 128 --offsets 0", "at least one"),
+        ("explain 1 16 128 --experts 4", "top-k"),
+        ("explain 1 16 128 --experts 4 --top-k 5", "top-k"),
+        ("explain 1 16 128 --top-k 2", "only with experts"),
+        ("explain 1 16 128 --experts 4 --top-k 2 --dtype e4m3", "as the weights"),
+        ("bench --experts 4 --top-k 2", "no default shapes"),
+        ("bench 0 16 16 --experts 4 --top-k 2", "from 1 to 2^36"),
         ("frobnicate", "frobnicate"),
         ("", "Usage"),
     ],
@@ -110,6 +126,60 @@ def test_bench(matmux):
     ] == ["1", "20"]
 
 
+@pytest.mark.parametrize(
+    ("flags", "kind"),
+    [
+        ("--weights int4 --group 32 --zero-points --scale-dtype f16", "bf16-int4-g32"),
+        ("--weights int4 --dtype e4m3 --scales token", "e4m3-int4"),
+        ("--weights NVFP4 --dtype f16 --activation swiglu --bias", "f16-nvfp4"),
+        ("--weights lossless", "bf16-lossless"),
+        ("--weights e4m3 --scales block", "bf16-e4m3-block"),
+        ("--batch 5 --dtype bf16 --b-kn --residual", "bf16-batched-e5"),
+        ("--counts 5 --scales token", "e4m3-counts-e5"),
+        (
+            "--offsets 5 --weights mxfp4 --activation swiglu_oai --limit 7 --interleaved",
+            "bf16-mxfp4-offsets-e5",
+        ),
+    ],
+)
+def test_every_kind_of_product_is_timed_tuned_and_explained(matmux, flags, kind):
+    matmux(f"bench 20 256 512 {flags} --seconds 0 --csv times.csv")
+    assert {row["dtype"] for row in rows_of("times.csv")} == {kind}
+    matmux(f"tune 20 256 512 {flags} --shortlist 2 -o table.csv")
+    [row] = rows_of("table.csv")
+    plan = json.loads(matmux(f"explain 20 256 512 {flags} --tuning table.csv --json"))
+    assert (row["dtype"], plan["kind"], plan["source"], plan["kernel"]) == (
+        kind,
+        kind,
+        "table",
+        row["config"],
+    )
+
+
+@pytest.mark.parametrize("flags", ["", "--weights e4m3 --scales block", "--weights int4 --bias --residual"])
+def test_a_routed_layer_is_timed_tuned_and_explained(matmux, flags):
+    layer = f"--experts 6 --top-k 2 {flags}"
+    assert "[1/1]" in matmux(f"bench 9 384 512 {layer} --seconds 0")
+    assert "[2/2]" in matmux(f"tune 9 384 512 {layer} --shortlist 2 -o table.csv")
+    plan = json.loads(matmux(f"explain 9 384 512 {layer} --tuning table.csv --json"))
+    products = [(plan[name]["source"], plan[name]["kernel"]) for name in ("gate_up", "down")]
+    assert products == [("table", row["config"]) for row in rows_of("table.csv")]
+
+
+def test_a_layer_sorts_all_but_a_few_tokens(matmux):
+    layer = "768 2048 --experts 128 --top-k 8 --target h100"
+    assert "with no sort" in matmux(f"explain 1 {layer}")
+    assert "sort the tokens" in matmux(f"explain 512 {layer}")
+    assert "sort the tokens" in matmux(f"explain 1 {layer} --batch-invariant")
+
+
+def test_precompile_takes_a_layer_with_its_passes(matmux):
+    text = matmux("precompile --target a100 --dir kernels --experts 8 --top-k 2 --weights mxfp4")
+    assert "bf16-mxfp4" in text
+    kernels = b"".join(path.read_bytes() for path in Path("kernels").iterdir())
+    assert all(name in kernels for name in (b"sm80_general", b"route", b"combine"))
+
+
 def test_precompile_needs_no_gpu_and_does_not_repeat_itself(matmux):
     assert "holds 9 kernels" in matmux("precompile --strict --target a100 --dir kernels")
     entries = {path: path.stat().st_ino for path in Path("kernels").iterdir()}
@@ -126,4 +196,5 @@ def test_info_says_why_a_gpu_is_not_used(matmux):
 
 def test_selftest(matmux):
     assert "passed, 0 failed" in matmux("selftest --small")
+    assert "(1 calls)" in matmux("selftest --device cpu --weights lossless")
     assert "FAIL" in matmux.call("selftest --small --device cpu --config sm80_general-64x64x64").stdout

@@ -1,4 +1,6 @@
 #include "tests/fixtures.hpp"
+#include "timing/layer_workload.hpp"
+#include "tools/problem_form.hpp"
 
 namespace matmux::test {
 namespace {
@@ -62,6 +64,33 @@ TEST_F(Tune, RefusesWhatItCannotTime) {
   EXPECT_THAT(error_of([&] { tune(context_, problems, {.shortlist = 0}); }), HasSubstr("shortlist"));
   problems[0].hooks.has_map = true;
   EXPECT_THAT(error_of([&] { tune(context_, problems); }), HasSubstr("no hooks"));
+}
+
+/// Otherwise `prepare` and `precompile` would compile kernels that no call uses.
+TEST(ProblemForm, DescribesWhatACallWithSuchOperandsIs) {
+  const Context context({.device = "cpu"});
+  timing::OperandPool pool(context, DType::bf16);
+  for (tools::ProblemForm form :
+       {tools::ProblemForm{.dtype = "bf16", .has_bias = true, .has_residual = true},
+        {.scales = "block", .weights = "e4m3"},
+        {.scales = "channel", .weights = "i8"},
+        {.weights = "int4", .group = 64, .has_zero_points = true, .scale_dtype = "f16"},
+        {.activation = "swiglu_oai",
+        .limit = 7,
+        .interleaved = true,
+        .batch_invariant = true,
+        .weights = "nvfp4"}}) {
+    for (const auto grouping :
+         {&tools::ProblemForm::batch, &tools::ProblemForm::offsets, &tools::ProblemForm::counts}) {
+      tools::ProblemForm grouped = form;
+      grouped.*grouping = 100;
+      const Problem product = grouped.problem(3, 260, 320);
+      EXPECT_EQ(timing::Workload(pool, product).packed_problem(), product) << describe(product);
+    }
+    form.experts = 100, form.top_k = 2;
+    const MoeProblem layer = form.layer(3, 204, 320);
+    EXPECT_EQ(timing::LayerWorkload(pool, layer).packed_problem(), layer) << describe(layer);
+  }
 }
 
 }  // namespace

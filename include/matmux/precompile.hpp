@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "matmux/moe.hpp"
 #include "matmux/plan.hpp"
 
 namespace matmux {
@@ -20,6 +21,12 @@ std::vector<Problem> catalogue_problems(const Device& device, const Problem& lik
 /// one thread at a time.
 std::size_t precompile(const Device& device, std::span<const Problem> problems,
                        const std::filesystem::path& directory,
+                       const std::function<void(std::size_t done, std::size_t total)>& progress = {},
+                       const std::function<void(std::string_view kernel)>& slowed = {});
+
+/// The same for every kernel that a layer like this one could launch, at any number of tokens and with any
+/// tuning rows.
+std::size_t precompile(const Device& device, const MoeProblem& like, const std::filesystem::path& directory,
                        const std::function<void(std::size_t done, std::size_t total)>& progress = {},
                        const std::function<void(std::string_view kernel)>& slowed = {});
 

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "matmux/context.hpp"
+#include "matmux/moe.hpp"
 
 namespace matmux {
 
@@ -23,6 +23,7 @@ struct TuningResult {
   std::vector<TimedCandidate> timings;  ///< the winner first
   std::vector<std::string> faults;      ///< of the candidates that gave a wrong result, and were not timed
   double regret = 1;                    ///< the time of the cost model's own choice, over the fastest
+  Problem problem{};                    ///< the product that the row is for
 };
 
 struct TuneOptions {
@@ -30,7 +31,7 @@ struct TuneOptions {
   std::filesystem::path table{};
   /// How many of the cost model's best candidates are timed.
   std::size_t shortlist = 24;
-  /// Called with each result, and the index of its problem.
+  /// Called with each result, and its index among the results.
   std::function<void(std::size_t index, const TuningResult& result)> progress{};
   /// Called up to ten times a second, between two products or compilations. It may throw to stop the search.
   std::function<void()> interrupt{};
@@ -40,6 +41,11 @@ struct TuneOptions {
 /// order. The problems may differ in any way, but have no hooks. The context itself is not changed: a new one
 /// takes the rows, or the table. The callbacks run on the calling thread.
 std::vector<TuningResult> tune(const Context& context, std::span<const Problem> problems,
+                               const TuneOptions& options = {});
+
+/// The same for routed layers, on even routing. Each gives two results, for its gate-up product and then its
+/// down product. Their times are those of the whole layer.
+std::vector<TuningResult> tune(const Context& context, std::span<const MoeProblem> layers,
                                const TuneOptions& options = {});
 
 }  // namespace matmux

@@ -28,6 +28,18 @@ class _Form(TypedDict, total=False):
     tf32: bool
     split_k: int | None
     config: str | None
+    limit: float | None
+    interleaved: bool
+    batch_invariant: bool
+    zero_points: bool
+    scale_dtype: _DType
+    batch: int | None  # each of these three counts the matrices of b
+    offsets: int | None
+    counts: int | None
+    experts: int | None  # a routed layer, whose (M, N, K) are its tokens, intermediate and hidden size
+    top_k: int | None
+    sorts: bool | None
+    down_config: str | None
 
 __version__: str
 

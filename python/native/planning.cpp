@@ -32,31 +32,37 @@ tools::ProblemForm form_from(std::string_view operation, const nb::kwargs& form)
         fail(ErrorKind::type, "{}: {} cannot be {}", operation, name, nb::repr(given).c_str());
       return name == wanted;
     };
-    if (name == "dtype" || name == "out_dtype") {
+    if (name == "dtype" || name == "out_dtype" || name == "scale_dtype") {
       if (!value.is_none())
-        (name == "dtype" ? problem_form.dtype : problem_form.out_dtype) =
-            name_of(dtype_from(operation, name, value));
+        (name == "dtype"       ? problem_form.dtype
+         : name == "out_dtype" ? problem_form.out_dtype
+                               : problem_form.scale_dtype) = name_of(dtype_from(operation, name, value));
     } else if (!(read("scales", problem_form.scales) || read("bias", problem_form.has_bias) ||
                  read("residual", problem_form.has_residual) || read("activation", problem_form.activation) ||
                  read("weights", problem_form.weights) || read("group", problem_form.group) ||
                  read("b_kn", problem_form.b_is_k_by_n) || read("fast_accum", problem_form.fast_accum) ||
                  read("tf32", problem_form.tf32) || read("split_k", problem_form.split_k) ||
-                 read("config", problem_form.config))) {
+                 read("config", problem_form.config) || read("limit", problem_form.limit) ||
+                 read("interleaved", problem_form.interleaved) ||
+                 read("batch_invariant", problem_form.batch_invariant) ||
+                 read("zero_points", problem_form.has_zero_points) || read("batch", problem_form.batch) ||
+                 read("offsets", problem_form.offsets) || read("counts", problem_form.counts) ||
+                 read("experts", problem_form.experts) || read("top_k", problem_form.top_k) ||
+                 read("sorts", problem_form.sorts) || read("down_config", problem_form.down_config))) {
       fail(ErrorKind::type, "{}: there is no keyword '{}'", operation, name);
     }
   }
   return problem_form;
 }
 
-std::vector<Problem> problems_from(std::string_view operation, const Shapes& pairs, const Sizes& ms,
-                                   const nb::kwargs& form) {
+std::vector<tools::Size> sizes_from(std::string_view operation, const Shapes& pairs, const Sizes& ms) {
   if (pairs.size() * ms.size() > kMostProblems) {
     fail(ErrorKind::argument, "{}: the limit is {} problems, but there are {} shapes and {} values of m",
          operation, kMostProblems, pairs.size(), ms.size());
   }
   std::vector<timing::Shape> shapes;
   for (const auto& [n, k] : pairs) shapes.push_back({n, k});
-  return form_from(operation, form).problems(shapes, ms);
+  return tools::sizes_of(shapes, ms);
 }
 
 /// Python runs its signal handlers only when asked, and Ctrl-C's raises KeyboardInterrupt.
@@ -70,12 +76,15 @@ nb::object explain(std::int64_t m, std::int64_t n, std::int64_t k,
   if (target_name && !device.is_none())
     fail(ErrorKind::argument, "explain: give a target or a device, but target is '{}' and device is '{}'",
          *target_name, text_of(device));
-  const Problem problem = form_from("explain", form).problem(m, n, k);
+  const tools::ProblemForm described = form_from("explain", form);
   // With a target, the context only gathers the tuning rows, and need not wake a GPU.
   const Context context = target_name ? context_for({nb::device::cpu::value, 0}) : context_named(device);
   const Device& chip = target_name ? target(*target_name) : context.device();
+  const auto json_for = [&](const auto& problem) {
+    return tools::plan_json(problem, chip, plan(problem, chip, context.tuning()));
+  };
   return nb::module_::import_("json").attr("loads")(
-      tools::plan_json(problem, chip, plan(problem, chip, context.tuning())));
+      described.is_layer() ? json_for(described.layer(m, n, k)) : json_for(described.problem(m, n, k)));
 }
 
 void prepare(const Shapes& shapes, const std::optional<Sizes>& ms, nb::handle device,
@@ -83,13 +92,18 @@ void prepare(const Shapes& shapes, const std::optional<Sizes>& ms, nb::handle de
   constexpr std::int64_t default_largest_m = 16384;
   Sizes every_m(default_largest_m);
   std::iota(every_m.begin(), every_m.end(), 1);
-  const std::vector<Problem> problems = problems_from("prepare", shapes, ms.value_or(every_m), form);
+  const std::vector<tools::Size> sizes = sizes_from("prepare", shapes, ms.value_or(every_m));
+  const tools::ProblemForm described = form_from("prepare", form);
   const Context context = context_named(device);
   const nb::gil_scoped_release unlocked;
   // In batches, between which Ctrl-C is noticed.
-  for (std::span rest(problems); !rest.empty(); raise_if_signalled()) {
+  for (std::span rest(sizes); !rest.empty(); raise_if_signalled()) {
     const std::size_t count = std::min<std::size_t>(rest.size(), default_largest_m);
-    context.prepare(rest.first(count));
+    if (described.is_layer()) {
+      matmux::prepare(described.layers(rest.first(count)), context);
+    } else {
+      context.prepare(described.problems(rest.first(count)));
+    }
     rest = rest.subspan(count);
   }
 }
@@ -110,8 +124,9 @@ std::size_t prepare_calls(const nb::callable& rehearse, nb::handle device, std::
 nb::list tune(const Shapes& shapes, const std::optional<Sizes>& ms,
               const std::optional<std::filesystem::path>& output, nb::handle device, const nb::kwargs& form) {
   const Context context = context_named(device);
-  const std::vector<Problem> problems = problems_from(
-      "tune", shapes, ms.value_or(timing::worth_timing(timing::kTuningM, context.device())), form);
+  const tools::ProblemForm described = form_from("tune", form);
+  const std::vector<tools::Size> sizes =
+      sizes_from("tune", shapes, ms.value_or(described.tuning_ms(context.device())));
   nb::list rows;
   const auto adopt = [&](std::size_t, const TuningResult& found) {
     const TuningRow& row = found.row;
@@ -125,8 +140,13 @@ nb::list tune(const Shapes& shapes, const std::optional<Sizes>& ms,
   };
   {
     const nb::gil_scoped_release unlocked;
-    matmux::tune(context, problems,
-                 {.table = output.value_or(""), .progress = adopt, .interrupt = raise_if_signalled});
+    const TuneOptions options{
+        .table = output.value_or(""), .progress = adopt, .interrupt = raise_if_signalled};
+    if (described.is_layer()) {
+      matmux::tune(context, described.layers(sizes), options);
+    } else {
+      matmux::tune(context, described.problems(sizes), options);
+    }
   }
   return rows;
 }

@@ -47,23 +47,11 @@ std::optional<Config> in_planes(Config config, const Problem& like) {
   return std::nullopt;
 }
 
-}  // namespace
-
-std::vector<Problem> catalogue_problems(const Device& device, const Problem& like) {
-  std::vector<Problem> problems;
-  for (const Candidate& candidate : plan(like, device, {}).candidates) {
-    if (!candidate.refusal.empty()) continue;
-    problems.emplace_back(like).config = candidate.config;
-    if (const std::optional<Config> split = in_planes(candidate.config, like))
-      problems.emplace_back(like).config = split;
-  }
-  return problems;
-}
-
-std::size_t precompile(const Device& device, std::span<const Problem> problems,
-                       const std::filesystem::path& directory,
-                       const std::function<void(std::size_t, std::size_t)>& progress,
-                       const std::function<void(std::string_view)>& slowed) {
+/// `passes` are further kernels, which are no product's own.
+std::size_t compile_all(const Device& device, std::span<const Problem> problems,
+                        std::span<const jit::Source> passes, const std::filesystem::path& directory,
+                        const std::function<void(std::size_t, std::size_t)>& progress,
+                        const std::function<void(std::string_view)>& slowed) {
   if (directory.empty()) fail(ErrorKind::argument, "precompile: the directory's path is empty");
   // Metal compiles only on the Mac that will run the kernel, and keeps a cache of its own.
   if (device.platform == Platform::cpu || device.platform == Platform::metal) return 0;
@@ -77,6 +65,7 @@ std::size_t precompile(const Device& device, std::span<const Problem> problems,
     }
   };
   for (const Problem& problem : problems) add(problem);
+  for (const jit::Source& pass : passes) distinct.try_emplace(pass.text, pass);
   for (const KnownAnswer& known : toolchain.known_answers) add(known.problem());
 
   const jit::Cache cache(directory, jit::Cache::Saving::required);
@@ -100,6 +89,48 @@ std::size_t precompile(const Device& device, std::span<const Problem> problems,
          toolchain.compiler.identity(), slowdowns);
   }
   return distinct.size();
+}
+
+}  // namespace
+
+std::vector<Problem> catalogue_problems(const Device& device, const Problem& like) {
+  std::vector<Problem> problems;
+  for (const Candidate& candidate : plan(like, device, {}).candidates) {
+    if (!candidate.refusal.empty()) continue;
+    problems.emplace_back(like).config = candidate.config;
+    if (const std::optional<Config> split = in_planes(candidate.config, like))
+      problems.emplace_back(like).config = split;
+  }
+  return problems;
+}
+
+std::size_t precompile(const Device& device, std::span<const Problem> problems,
+                       const std::filesystem::path& directory,
+                       const std::function<void(std::size_t, std::size_t)>& progress,
+                       const std::function<void(std::string_view)>& slowed) {
+  return compile_all(device, problems, {}, directory, progress, slowed);
+}
+
+std::size_t precompile(const Device& device, const MoeProblem& like, const std::filesystem::path& directory,
+                       const std::function<void(std::size_t, std::size_t)>& progress,
+                       const std::function<void(std::string_view)>& slowed) {
+  std::vector<Problem> problems;
+  std::vector<jit::Source> passes;
+  MoeProblem sorted = like.with_tokens(4096);
+  sorted.sorts = true;
+  // One token goes unsorted wherever any number does.
+  for (const MoePlan& planned : {plan(like.with_tokens(1), device, {}), plan(sorted, device, {})}) {
+    const jit::Dialect dialect = cuda::dialect(device);
+    for (const MoePlan::Product* product : {&planned.gate_up, &planned.down}) {
+      std::ranges::copy(catalogue_problems(device, product->problem), std::back_inserter(problems));
+      if (product->quantization)
+        std::ranges::copy(jit::quantize_sources(*product->quantization, dialect), std::back_inserter(passes));
+    }
+    if (planned.sorts)
+      passes.insert(passes.end(), {jit::route_source(dialect),
+                                   jit::combine_source(like.down.a.type, planned.sum_ops, dialect)});
+  }
+  return compile_all(device, problems, passes, directory, progress, slowed);
 }
 
 }  // namespace matmux

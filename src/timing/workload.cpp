@@ -5,9 +5,11 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <map>
 #include <numeric>
 #include <random>
 
+#include "plan/groups.hpp"
 #include "plan/packing.hpp"
 #include "support/fail.hpp"
 #include "support/parallel.hpp"
@@ -17,16 +19,7 @@ namespace {
 
 using verify::dot;
 using verify::kPoison;
-using verify::row_of;
 using verify::Tolerance;
-
-constexpr std::int64_t kRotatedBytes = 320'000'000;
-constexpr std::int64_t kMostCopies = 512;
-constexpr std::int64_t kLargestOperand = std::int64_t{1} << 36;
-constexpr std::int64_t kOperandAlignment = 1024;
-constexpr double kShortestReplayUs = 500;
-constexpr float kBias = 0.25F;
-constexpr float kResidual = -1.5F;
 
 std::vector<std::int64_t> sample(std::int64_t extent, std::int64_t count) {
   std::mt19937_64 random(extent);
@@ -95,125 +88,158 @@ View OperandPool::cut(std::int64_t first, std::int64_t rows, std::int64_t cols) 
   return {static_cast<std::byte*>(buffer_.get()) + first * size_of(type_), type_, rows, cols};
 }
 
-Workload::Workload(OperandPool& pool, const Problem& problem) : pool_(pool), problem_(problem) {
-  const auto [m, n, k] = std::tuple(problem.m, problem.n, problem.k);
-  if (std::min({m, n, k}) < 1 || std::max({m * k, n * k, m * n}) > kLargestOperand) {
-    fail(ErrorKind::argument, "each matrix to be timed must have from 1 to 2^36 elements, but {}",
-         describe(problem));
-  }
-  weight_pitch_ = round_up(n * k, kOperandAlignment);
-  const auto weight_bytes = static_cast<std::int64_t>(double(weight_pitch_) * bytes_per_element(problem.b));
-  copies_ = std::min(ceil_div(kRotatedBytes, weight_bytes), kMostCopies);
-  const bool is_narrow = problem.mainloop().decodes_b();
-  a_offset_ = (is_narrow ? 1 : 2 * copies_) * weight_pitch_;
-  pool.reserve(a_offset_ + m * k);
-  if (is_narrow) make_narrow_weights();
-  c_ = context().allocate(m * problem.c_cols() * size_of(problem.ops.out));
-  steps_ = make_steps();
+std::int64_t calls_in_a_replay(double call_us, std::int64_t calls_in_a_lap) {
+  constexpr double shortest_us = 500;
+  return calls_in_a_lap * static_cast<std::int64_t>(
+                              std::ceil(shortest_us / (std::max(call_us, 1.0) * double(calls_in_a_lap))));
+}
 
-  sample_rows_ = sample(m, 8);
-  sample_cols_ =
-      sample(problem.c_cols(),
-             problem.b.layout == Layout::k_major || problem.b.layout == Layout::k_major_unaligned ? 64 : 8);
-  const Operands first = operands(Side::ours, 0);
-  const EpilogueOps& ops = problem.ops;
-  Buffer values;
-  ConstView lines = first.b.transposed();
-  if (lines.is_packed()) {
-    const DType type = problem.b.packing.format == Format::lossless ? DType::bf16 : DType::f32;
-    values = context().allocate(n * k * size_of(type));
-    unpack({values.get(), type, n, k}, lines, context());
-    lines = {values.get(), type, n, k};
-  }
-  const double scale = double{kScaleA} * (first.b.is_packed() ? 1 : kScaleB);
-  std::vector<std::vector<double>> gates, ups;
-  for (const std::int64_t col : sample_cols_) {
-    interrupt();
-    gates.push_back(fetch_row(lines, col));
-    ups.push_back(problem.is_gated() ? fetch_row(lines, problem.c_cols() + col) : gates.back());
-  }
-  for (const std::int64_t row : sample_rows_) {
-    const std::vector<double> a = fetch_row(first.a, row);
-    const auto linear = [&](const std::vector<double>& column) {
-      return dot(a, column).times(ops.out == DType::i32 ? 1 : scale).plus(ops.has_bias ? kBias : 0);
-    };
-    for (std::size_t i = 0; i < gates.size(); ++i) {
-      expected_.push_back(
-          linear(gates[i]).activated(ops.activation, linear(ups[i])).plus(ops.has_residual ? kResidual : 0));
+void require_timeable(const Problem& p) {
+  const double rows = double(p.batch) * double(p.m);
+  if (is_empty(p) || p.k < 1 ||
+      std::max({rows * double(p.k), rows * double(p.n), double(p.groups) * double(p.n * p.k)}) > 0x1p36)
+    fail(ErrorKind::argument, "each operand to be timed must have from 1 to 2^36 elements, but {}",
+         describe(p));
+}
+
+ConstView Constants::make(DType type, std::int64_t rows, std::int64_t cols, float value) {
+  std::vector<std::byte> bytes(rows * cols * size_of(type));
+  convert({bytes.data(), type, rows, cols}, {&value, DType::f32, rows, cols, 0, 0});
+  context_.upload(memory_.emplace_back(context_.allocate(bytes.size())).get(), bytes.data(), bytes.size());
+  return {memory_.back().get(), type, rows, cols};
+}
+
+Workload::Workload(OperandPool& pool, const Problem& p)
+    : pool_(pool), problem_(p), constants_(pool.context()) {
+  require_timeable(p);
+  if (p.grouping > Grouping::offsets)
+    fail(ErrorKind::argument, "a routed layer's products are timed with their layer, but this is {}",
+         describe(p));
+  weight_pitch_ = round_up(p.n * p.k, kOperandAlignment);
+  const double weight_bytes = double(weight_pitch_) * bytes_per_element(p.b);
+  const bool is_dense = p.grouping == Grouping::none;
+  copies_ = rotation_for(double(p.groups) * weight_bytes);
+  // A few rows reach only some of the groups, and other rows then reach others.
+  calls_in_a_lap_ =
+      p.grouping == Grouping::offsets ? rotation_for(likely_matrices(p) * weight_bytes) : copies_;
+  const bool is_in_pool = is_dense && !p.b.packing.is_packed() && p.b.type == p.a.type;
+  a_offset_ =
+      is_in_pool ? 2 * copies_ * weight_pitch_ : std::min(p.groups, Weights::kDistinct) * weight_pitch_;
+  pool.reserve(a_offset_ + p.batch * p.m * p.k);
+  if (!is_in_pool) weights_.emplace(pool, p, p.groups, (is_dense ? 2 : 1) * copies_);
+  if (lists_tiles(p.grouping)) draw_sizes(calls_in_a_lap_);
+  c_ = context().allocate(p.batch * p.m * p.c_cols() * size_of(p.ops.out));
+  steps_ = make_steps();
+  work_out_samples();
+}
+
+void Workload::draw_sizes(std::int64_t sets) {
+  const Problem& p = problem_;
+  std::mt19937_64 random(1);
+  while (std::ssize(sizes_) < sets) {
+    std::vector<std::int64_t> sizes(p.groups);
+    if (p.grouping == Grouping::counts) {
+      std::ranges::generate(sizes, [&] { return random() % (p.m + 1); });
+      sizes.front() = p.m;
+    } else {
+      for (std::int64_t row = 0; row < p.m; ++row) ++sizes[random() % p.groups];
+      std::partial_sum(sizes.begin(), sizes.end(), sizes.begin());
     }
+    sizes_.emplace_back(context(), 1, p.groups, false).assign(sizes);
   }
 }
 
-void Workload::make_narrow_weights() {
+/// In the first call. `row` counts through all of c's matrices, and one that does not exist gives -1.
+std::int64_t Workload::group_of(std::int64_t row) const {
   const Problem& p = problem_;
-  const Packing& packing = p.b.packing;
-  PackedWeight one;
-  if (packing.is_packed()) {
-    OperandPool wide(context(), packing.format == Format::int4 ? packing.scale_type : DType::bf16);
-    const bool is_in_pool = wide.type() == pool_.type();
-    if (!is_in_pool) wide.reserve(p.n * p.k);
-    one = pack((is_in_pool ? pool_ : wide).cut(0, p.n, p.k), packing.format, context(),
-               {.group = packing.format == Format::int4 ? std::optional<std::int64_t>(packing.scale_depth)
-                                                        : std::nullopt});
-  } else {
-    const bool is_k_by_n = p.b.layout == Layout::mn_major || p.b.layout == Layout::strided;
-    OperandPool bytes(context(), p.b.type);
-    bytes.reserve(p.n * p.k);
-    one = {context().allocate(p.n * p.k), std::size_t(p.n * p.k),
-           bytes.cut(0, is_k_by_n ? p.k : p.n, is_k_by_n ? p.n : p.k)};
-    context().upload(one.memory.get(), one.view.data, one.bytes);
+  if (p.grouping == Grouping::counts && row % p.m >= sizes_[0].at(0, row / p.m)) return -1;
+  std::int64_t group = row / p.m;
+  while (p.grouping == Grouping::offsets && row >= sizes_[0].at(0, group)) ++group;
+  return group;
+}
+
+void Workload::work_out_samples() {
+  const Problem& p = problem_;
+  sample_rows_ = sample(p.batch * p.m, 8);
+  std::erase_if(sample_rows_, [&](std::int64_t row) { return group_of(row) < 0; });
+  sample_cols_ = sample(p.c_cols(), is_k_by_n(p) ? 8 : 64);
+  std::vector<std::int64_t> lines;  // of b, which the sampled columns need
+  for (const std::int64_t col : sample_cols_) {
+    lines.push_back(p.ops.interleaved ? 2 * col : col);
+    if (p.is_gated()) lines.push_back(p.ops.interleaved ? 2 * col + 1 : p.c_cols() + col);
   }
-  narrow_pitch_ = round_up(static_cast<std::int64_t>(one.bytes), kOperandAlignment);
-  narrow_ = {context().allocate(2 * copies_ * narrow_pitch_), one.bytes, one.view};
-  narrow_.view.data = narrow_.memory.get();
-  for (std::int64_t copy = 0; copy < 2 * copies_; ++copy)
-    context().upload(static_cast<std::byte*>(narrow_.memory.get()) + copy * narrow_pitch_, one.memory.get(),
-                     one.bytes);
+
+  const ConstView b = operands(Side::ours, 0).b;
+  const double scale = p.ops.out == DType::i32 ? 1 : double{kScaleA} * (b.is_packed() ? 1 : kScaleB);
+  const verify::Case form{.m = p.m,
+                          .n = p.n,
+                          .k = p.k,
+                          .activation = p.ops.activation,
+                          .limit = steps_.limit,
+                          .interleaved = p.ops.interleaved};
+  std::map<std::int64_t, std::vector<std::vector<double>>> by_matrix;
+  for (const std::int64_t row : sample_rows_) {
+    const std::int64_t matrix = group_of(row) % Weights::kDistinct;
+    auto& columns = by_matrix[matrix];
+    if (weights_ && columns.empty()) columns = weights_->columns(matrix, lines);
+    while (columns.size() < lines.size()) {
+      interrupt();
+      columns.push_back(fetch_row(context(), b.transposed(), lines[columns.size()]));
+    }
+    const std::vector<double> a = fetch_row(context(), pool_.cut(a_offset_, p.batch * p.m, p.k), row);
+    const auto linear = [&](std::int64_t n) {
+      return dot(a, columns[std::ranges::find(lines, n) - lines.begin()])
+          .times(scale)
+          .plus(p.ops.has_bias ? kBias : 0);
+    };
+    for (const std::int64_t col : sample_cols_)
+      expected_.push_back(verify::activated(form, col, linear).plus(p.ops.has_residual ? kResidual : 0));
+  }
 }
 
 Options Workload::make_steps() {
-  const auto constant = [&](DType type, std::int64_t rows, std::int64_t cols, float value) {
-    std::vector<std::byte> bytes(rows * cols * size_of(type));
-    convert({bytes.data(), type, rows, cols}, {&value, DType::f32, rows, cols, 0, 0});
-    context().upload(extras_.emplace_back(context().allocate(bytes.size())).get(), bytes.data(),
-                     bytes.size());
-    return ConstView{extras_.back().get(), type, rows, cols};
-  };
   const Problem& p = problem_;
   const EpilogueOps& ops = p.ops;
-  Options options{.activation = ops.activation, .fast_accum = p.fast_accum, .tf32 = p.tf32};
+  Options options{.activation = ops.activation,
+                  .limit = ops.has_limit ? std::optional(kLimit) : std::nullopt,
+                  .interleaved = ops.interleaved,
+                  .fast_accum = p.fast_accum,
+                  .tf32 = p.tf32,
+                  .batch_invariant = p.batch_invariant};
   if (ops.out == DType::i32) return options;
-  const std::int64_t blocks = p.block_scaled() ? ceil_div(p.k, kScaleBlock) : 1;
+  const std::int64_t blocks = ceil_div(p.k, kScaleBlock);
   // Group scales are contiguous along M, as every kernel for Hopper prefers.
-  options.scale_a =
-      p.block_scaled()
-          ? constant(DType::f32, blocks, round_up(p.m, 4), kScaleA).transposed().block(0, 0, p.m, blocks)
-          : constant(DType::f32, ops.token_scale ? p.m : 1, 1, kScaleA);
-  if (!p.b.packing.is_packed())
-    options.scale_b = constant(DType::f32, blocks,
-                               p.block_scaled()    ? ceil_div(p.n, kScaleBlock)
-                               : ops.channel_scale ? p.n
-                                                   : 1,
-                               kScaleB);
-  if (ops.has_bias) options.bias = constant(ops.bias, 1, p.n, kBias);
-  if (ops.has_residual) options.residual = constant(ops.residual, p.m, p.c_cols(), kResidual);
+  options.scale_a = p.a.block_scaled ? constants_.make(DType::f32, blocks, round_up(p.m, 4), kScaleA)
+                                           .transposed()
+                                           .block(0, 0, p.m, blocks)
+                                     : constants_.make(DType::f32, ops.token_scale ? p.m : 1, 1, kScaleA);
+  if (ops.token_scale) options.scale_a.tensor->batch = p.batch;
+  if (!p.b.packing.is_packed()) {
+    options.scale_b = p.b.block_scaled
+                          ? constants_.make(DType::f32, blocks, ceil_div(p.n, kScaleBlock), kScaleB)
+                          : constants_.make(DType::f32, 1, ops.channel_scale ? p.n : 1, kScaleB);
+  }
+  if (ops.has_bias) options.bias = constants_.make(ops.bias, 1, p.n, kBias);
+  if (ops.has_residual) options.residual = constants_.make(ops.residual, p.m, p.c_cols(), kResidual);
   return options;
+}
+
+View Workload::all_of_c() const {
+  return {c_.get(), problem_.ops.out, problem_.batch * problem_.m, problem_.c_cols()};
 }
 
 Operands Workload::operands(Side side, std::int64_t copy) const {
   const Problem& p = problem_;
   const std::int64_t index = (side == Side::peer ? copies_ : 0) + copy % copies_;
-  const bool is_k_by_n = p.b.layout == Layout::mn_major || p.b.layout == Layout::strided;
-  ConstView b = narrow_.view;
-  if (narrow_.memory) {
-    b.data = static_cast<const std::byte*>(b.data) + index * narrow_pitch_;
-  } else {
-    b = pool_.cut(index * weight_pitch_, is_k_by_n ? p.k : p.n, is_k_by_n ? p.n : p.k);
-  }
-  return {.c = {c_.get(), p.ops.out, p.m, p.c_cols()},
-          .a = pool_.cut(a_offset_, p.m, p.k),
-          .b = is_k_by_n ? b : b.transposed(),
-          .ops = steps_};
+  const ConstView b = weights_       ? weights_->copy(index)
+                      : is_k_by_n(p) ? ConstView(pool_.cut(index * weight_pitch_, p.k, p.n))
+                                     : ConstView(pool_.cut(index * weight_pitch_, p.n, p.k).transposed());
+  Operands all{verify::as_batch(all_of_c(), p.batch),
+               verify::as_batch(pool_.cut(a_offset_, p.batch * p.m, p.k), p.batch), b, steps_};
+  if (!sizes_.empty())
+    (p.grouping == Grouping::counts ? all.ops.counts : all.ops.offsets) =
+        sizes_[copy % std::ssize(sizes_)].device();
+  return all;
 }
 
 Problem Workload::packed_problem() const {
@@ -223,24 +249,18 @@ Problem Workload::packed_problem() const {
   return Problem::of(first.c, first.a, first.b, first.ops);
 }
 
-std::vector<double> Workload::fetch_row(const ConstView& on_device, std::int64_t row) const {
-  std::vector<std::byte> bytes(((on_device.cols - 1) * on_device.col_stride + 1) * size_of(on_device.type));
-  context().download(bytes.data(), on_device.address(row, 0), bytes.size());
-  return row_of({bytes.data(), on_device.type, 1, on_device.cols, 0, on_device.col_stride}, 0);
-}
-
 std::optional<std::string> Workload::check(const Product& product) const {
   const Operands first = operands(Side::ours, 0);
   const std::vector<unsigned char> poison(first.c.cols * size_of(first.c.type), kPoison);
   for (const std::int64_t row : sample_rows_)
-    context().upload(first.c.address(row, 0), poison.data(), poison.size());
+    context().upload(all_of_c().address(row, 0), poison.data(), poison.size());
   interrupt();
   product(first, nullptr);
 
   const Tolerance tolerance = Tolerance::rounding(problem_, context().device().platform == Platform::cuda);
   auto expected = expected_.begin();
   for (const std::int64_t row : sample_rows_) {
-    const std::vector<double> found = fetch_row(first.c, row);
+    const std::vector<double> found = fetch_row(context(), all_of_c(), row);
     if (std::any_of(found.begin(), found.end(), [](double value) { return std::isnan(value); })) {
       return fmt::format("row {} of c was not written in full", row);
     }
@@ -252,11 +272,8 @@ std::optional<std::string> Workload::check(const Product& product) const {
 }
 
 RecordedCalls Workload::record(const Product& product, Side side) const {
-  // A replay must be long enough for its ends, where nothing overlaps, not to count.
-  const double call_us = plan(problem_, context().device()).estimated_us;
-  const auto laps =
-      static_cast<std::int64_t>(std::ceil(kShortestReplayUs / (std::max(call_us, 1.0) * double(copies_))));
-  const std::int64_t calls = laps * copies_;
+  const std::int64_t calls =
+      calls_in_a_replay(plan(problem_, context().device()).estimated_us, calls_in_a_lap_);
   const auto enqueue = [this, product, side, calls](Stream stream) {
     for (std::int64_t call = 0; call < calls; ++call) {
       interrupt();

@@ -7,12 +7,18 @@
 #include <vector>
 
 #include "matmux/matmux.hpp"
+#include "timing/weights.hpp"
 #include "verify/oracle.hpp"
+#include "verify/random_experts.hpp"
 
 namespace matmux::timing {
 
 constexpr float kScaleA = 0.5F;
 constexpr float kScaleB = 0.125F;
+constexpr float kBias = 0.25F;
+constexpr float kResidual = -1.5F;
+constexpr float kLimit = 7;
+constexpr std::int64_t kOperandAlignment = 1024;
 
 struct Operands {
   View c;
@@ -61,9 +67,28 @@ struct RecordedCalls {
   std::int64_t calls;
 };
 
+/// A replay is a whole number of laps through the operands, and long enough for its ends, where nothing
+/// overlaps, not to count.
+std::int64_t calls_in_a_replay(double call_us, std::int64_t calls_in_a_lap);
+
+/// Refuses a problem that is empty, or too large to allocate.
+void require_timeable(const Problem& problem);
+
+/// Makes and owns matrices on the device whose elements are all the same.
+class Constants {
+ public:
+  explicit Constants(Context context) : context_(std::move(context)) {}
+
+  ConstView make(DType type, std::int64_t rows, std::int64_t cols, float value);
+
+ private:
+  Context context_;
+  std::vector<Buffer> memory_;
+};
+
 /// One packed problem, with its weights in so many copies that none stays in L2 from one use to the next. Its
-/// scales, bias and residual are constants, though stored in full. With block scales, both operands have
-/// them.
+/// scales, bias and residual are constants, though stored in full. Under offsets each row falls into a random
+/// group, and counts are even from 0 to M.
 class Workload {
  public:
   Workload(OperandPool& pool, const Problem& problem);
@@ -84,20 +109,22 @@ class Workload {
   [[nodiscard]] RecordedCalls record(const Product& product, Side side) const;
 
  private:
-  void make_narrow_weights();
+  void draw_sizes(std::int64_t sets);
+  [[nodiscard]] std::int64_t group_of(std::int64_t row) const;
+  void work_out_samples();
+  [[nodiscard]] View all_of_c() const;
   [[nodiscard]] Options make_steps();
-  [[nodiscard]] std::vector<double> fetch_row(const ConstView& on_device, std::int64_t row) const;
 
   const OperandPool& pool_;
   Problem problem_;
   std::int64_t weight_pitch_;
   std::int64_t copies_;
+  std::int64_t calls_in_a_lap_;
   std::int64_t a_offset_;  ///< in the pool
   Buffer c_;
-  /// Where b is decoded, the pool has only the values that it was rounded from. Its copies are in `narrow_`.
-  PackedWeight narrow_;
-  std::int64_t narrow_pitch_ = 0;
-  std::vector<Buffer> extras_;
+  std::optional<Weights> weights_;              ///< Without these, b is cut from the pool.
+  std::vector<verify::MirroredIndices> sizes_;  ///< the sets of offsets or counts that calls rotate through
+  Constants constants_;
   Options steps_;
   std::vector<std::int64_t> sample_rows_, sample_cols_;
   std::vector<verify::Expected> expected_;

@@ -4,164 +4,61 @@
 
 #include <algorithm>
 #include <array>
+#include <memory>
 
 #include "plan/passes.hpp"
+#include "verify/exercises.hpp"
+#include "verify/group_trial.hpp"
+#include "verify/moe_trial.hpp"
 #include "verify/supported_types.hpp"
 
 namespace matmux::verify {
 namespace {
 
-constexpr Values kIntegers = Values::small_integers;
 constexpr std::size_t kConfigsAFeature = 12;
 
-struct Exercise {
-  Case spec;
-  bool is_for_every_config = false;  ///< otherwise for a spread of them, since each means another kernel
-  int planes = 0;
-  bool repack = false;
+/// An exercise with its operands drawn.
+struct Drill {
+  Problem product;  ///< that the config is forced on
+  std::function<std::optional<std::string>(const Options&)> run;
 };
 
-std::vector<Exercise> exercises(bool small) {
-  using enum DType;
-  using enum Scaling;
-  // K = 8100 cuts into any catalogue split and wraps every ring; the short Ks end inside the first lap.
-  std::vector<Exercise> all = {
-      {{.m = 1, .n = 8, .k = 1, .values = kIntegers}, true},
-      {{.m = 13, .n = 296, .k = 8100, .values = kIntegers}, true},
-      {{.m = 267, .n = 280, .k = 1001}, true},
-      {{.m = 37, .n = 131, .k = 8100, .c_type = f32, .c = {.packed = true, .offset = 1}}, true},
-      // Some tiles fit only where there is no promotion.
-      {{.m = 131, .n = 272, .k = 4050, .a_type = bf16, .values = kIntegers}, true},
-      {{.m = 70,
-        .n = 264,
-        .k = 4050,
-        .a_type = f16,
-        .bias = f16,
-        .activation = Activation::gelu,
-        .a = {.transposed = true},
-        .b = {}}},
-      {{.m = 150, .n = 260, .k = 8100, .a_type = i8, .c_type = i32}},
-      {{.m = 66, .n = 140, .k = 2025, .a_type = f32}},
-      {{.m = 66, .n = 140, .k = 2025, .a_type = f32, .tf32 = true}},
-      {{.m = 140,
-        .n = 264,
-        .k = 8100,
-        .b_type = e5m2,
-        .scale_a = line,
-        .scale_b = line,
-        .bias = bf16,
-        .residual = bf16,
-        .residual_is_c = true}},
-      {{.m = 140, .n = 576, .k = 8100, .values = kIntegers, .scale_a = block, .scale_b = block}},
-      {{.m = 267,
-        .n = 296,
-        .k = 4050,
-        .values = kIntegers,
-        .scale_a = block,
-        .scale_b = block,
-        .extras = {.transposed = true}}},
-      {{.m = 267, .n = 400, .k = 4050, .c_type = e5m2, .scale_a = line, .scale_b = line}},
-      {{.m = 45,
-        .n = 512,
-        .k = 8100,
-        .a_type = i8,
-        .scale_a = block,
-        .scale_b = block,
-        .activation = Activation::swiglu}},
-      {{.m = 135,
-        .n = 416,
-        .k = 8100,
-        .c_type = e4m3,
-        .bias = f32,
-        .activation = Activation::swiglu,
-        .out_scale = tensor,
-        .fast_accum = true}},
-      {{.m = 20,
-        .n = 72,
-        .k = 16300,
-        .values = kIntegers,
-        .scale_a = line,
-        .activation = Activation::relu,
-        .residual = f32},
-       false,
-       2},
-      {{.m = 70, .n = 141, .k = 8101, .values = kIntegers, .a = {.packed = true}, .b = {.packed = true}},
-       false,
-       0,
-       true},
+/// Empty if the device has no kernels for that path.
+std::optional<Drill> layer_drill(const Context& context, const Case& spec, Grouping grouping) {
+  const auto trial = std::make_shared<MoeTrial>(context, MoeCase{spec, 9, 8, 0.1, 0.3});
+  const bool sorts = !goes_by_pairs(grouping),
+             is_first = grouping == Grouping::gathered || grouping == Grouping::pairs;
+  const MoePlan planned =
+      plan(trial->problem({.sorts = sorts ? std::optional(true) : std::nullopt}), context.device());
+  if (planned.sorts != sorts) return std::nullopt;
+  return Drill{(is_first ? planned.gate_up : planned.down).problem, [=](const Options& options) {
+                 MoeOptions own{.pdl = options.pdl, .constant_b = options.constant_b, .sorts = sorts};
+                 (is_first ? own.gate_up_config : own.down_config) = options.config;
+                 return trial->run(own);
+               }};
+}
+
+std::optional<Drill> drill_for(const Context& context, const Exercise& exercise) {
+  const Case spec = with_supported_types(exercise.spec, context.device());
+  const auto of = [](const auto& trial) {
+    return Drill{trial->problem(), [trial](const Options& options) { return trial->run(options); }};
   };
-  const Packing int4 = packing_of(Format::int4);
-  all.insert(all.end(),
-             {{{.m = 13, .n = 296, .k = 8130, .a_type = bf16, .values = kIntegers, .packing = int4}, true},
-              {{.m = 267, .n = 410, .k = 4090, .a_type = bf16, .packing = int4}, true},
-              {{.m = 150,
-                .n = 280,
-                .k = 8100,
-                .values = kIntegers,
-                .scale_a = line,
-                .packing = packing_of(Format::int4, 128, f16, true)}},
-              {{.m = 70,
-                .n = 141,
-                .k = 4050,
-                .a_type = f16,
-                .bias = f16,
-                .residual = f16,
-                .packing = packing_of(Format::int4, 32, f32, true)}},
-              {{.m = 135,
-                .n = 416,
-                .k = 8100,
-                .a_type = bf16,
-                .bias = bf16,
-                .activation = Activation::swiglu,
-                .packing = packing_of(Format::mxfp4)}},
-              {{.m = 45,
-                .n = 264,
-                .k = 8100,
-                .a_type = f16,
-                .values = kIntegers,
-                .packing = packing_of(Format::nvfp4)},
-               false,
-               2},
-              {{.m = 140,
-                .n = 272,
-                .k = 8128,
-                .a_type = bf16,
-                .values = kIntegers,
-                .packing = packing_of(Format::lossless)}},
-              {{.m = 140,
-                .n = 264,
-                .k = 8100,
-                .a_type = bf16,
-                .b_type = e4m3,
-                .values = kIntegers,
-                .scale_b = line}},
-              {{.m = 20, .n = 264, .k = 8100, .a_type = f16, .b_type = i8, .scale_b = line}}});
-  if (!small) {
-    all.push_back(
-        {{.m = 2100, .n = 4624, .k = 320, .a_type = bf16, .values = kIntegers, .packing = int4}, true});
-    // Full boxes, several waves and several bands.
-    all.push_back({{.m = 9, .n = 33000, .k = 2000, .values = kIntegers}, true});
-    all.push_back({{.m = 2100, .n = 2312, .k = 700, .values = kIntegers}, true});
-    all.push_back({{.m = 2100,
-                    .n = 2312,
-                    .k = 300,
-                    .values = kIntegers,
-                    .scale_a = block,
-                    .scale_b = line,
-                    .bias = bf16,
-                    .residual = bf16,
-                    .extras = {.transposed = true}}});
-    all.push_back(
-        {{.m = 2100, .n = 2312, .k = 300, .c_type = f32, .scale_a = line, .scale_b = line, .bias = f32}});
-    all.push_back({{.m = 2100,
-                    .n = 4624,
-                    .k = 300,
-                    .a_type = bf16,
-                    .scale_a = line,
-                    .activation = Activation::swiglu,
-                    .residual = f32}});
+  if (exercise.grouping == Grouping::none) return of(std::make_shared<Trial>(context, spec));
+  if (exercise.grouping > Grouping::offsets) return layer_drill(context, spec, exercise.grouping);
+  // Either as offsets or as counts, these give an empty group and ragged ones.
+  return of(
+      std::make_shared<GroupTrial>(context, GroupCase{spec, exercise.grouping, 4, {0, 3, 3, spec.m - 9}}));
+}
+
+bool is_in_scope(const Exercise& exercise, const Scope& scope, const Device& device) {
+  const Case& spec = exercise.spec;
+  if (const std::optional<Operand>& b = scope.weights) {
+    const bool is_that_type = spec.b_type == b->type && size_of(spec.a_type) == 2;
+    if (spec.packing.format != b->packing.format || (!spec.packing.is_packed() && !is_that_type))
+      return false;
   }
-  return all;
+  const Problem like = Problem::packed(1, 256, 256, DType::bf16, DType::bf16).grouped(exercise.grouping, 1);
+  return supports_weight(device, spec) && can_serve(like, device);
 }
 
 struct Entry {
@@ -169,9 +66,9 @@ struct Entry {
   Problem problem;
 };
 
-std::vector<Entry> entries_for(const Exercise& exercise, std::size_t number, const Trial& trial,
+std::vector<Entry> entries_for(const Exercise& exercise, std::size_t number, const Problem& product,
                                std::vector<Verdict>& verdicts, const Device& device) {
-  const std::vector<Config> every = catalogue(device), meant = catalogue(device, trial.problem().mainloop());
+  const std::vector<Config> every = catalogue(device), meant = catalogue(device, product.mainloop());
   const auto is_among = [](const std::vector<Config>& configs, const Config& config) {
     return std::ranges::find(configs, config) != configs.end();
   };
@@ -182,30 +79,35 @@ std::vector<Entry> entries_for(const Exercise& exercise, std::size_t number, con
     if (is_meant_for_others) continue;
     const Config config{verdict.config.family, verdict.config.tiling, exercise.planes,
                         exercise.repack && !reads_any_layout(device)};
-    Entry entry{&verdict, trial.problem({.config = exercise.is_for_every_config ? verdict.config : config})};
+    Entry entry{&verdict, product};
+    entry.problem.config = exercise.is_for_every_config ? verdict.config : config;
     if (has_kernel(entry.problem, device)) entries.push_back(std::move(entry));
   }
   const std::size_t apart = exercise.is_for_every_config ? 1 : ceil_div(entries.size(), kConfigsAFeature);
   std::size_t position = number;
   std::erase_if(entries, [&](const Entry& entry) {
-    return position++ % apart != 0 && backend_of(entry.verdict->config.family) == "sm90";
+    // Some configs are only for groups, and none may go untried.
+    const bool is_untried = entry.verdict->calls == 0;
+    return position++ % apart != 0 && !is_untried && backend_of(entry.verdict->config.family) == "sm90";
   });
   return entries;
 }
 
 }  // namespace
 
-std::vector<Verdict> selftest(const Context& context, const std::vector<Config>& configs, bool small,
+std::vector<Verdict> selftest(const Context& context, const std::vector<Config>& configs, const Scope& scope,
                               const std::function<void(std::size_t, std::size_t)>& progress) {
   constexpr std::array levels{Pdl::off, Pdl::on, Pdl::at_beginning, Pdl::no_wait};
   std::vector<Verdict> verdicts(configs.size());
   for (std::size_t i = 0; i < configs.size(); ++i) verdicts[i].config = configs[i];
 
-  const std::vector<Exercise> all = exercises(small);
+  const std::vector<Exercise> all = exercises(scope.small);
   for (std::size_t number = 0; number < all.size(); ++number) {
-    if (!supports_weight(context.device(), all[number].spec)) continue;
-    Trial trial(context, with_supported_types(all[number].spec, context.device()));
-    const std::vector<Entry> entries = entries_for(all[number], number, trial, verdicts, context.device());
+    if (!is_in_scope(all[number], scope, context.device())) continue;
+    const std::optional<Drill> drill = drill_for(context, all[number]);
+    if (!drill) continue;
+    const std::vector<Entry> entries =
+        entries_for(all[number], number, drill->product, verdicts, context.device());
     std::vector<Problem> problems(entries.size());
     for (std::size_t i = 0; i < entries.size(); ++i) problems[i] = entries[i].problem;
     context.prepare(problems);
@@ -214,12 +116,13 @@ std::vector<Verdict> selftest(const Context& context, const std::vector<Config>&
       const Options options{.pdl = levels[verdict->calls % levels.size()],
                             .constant_b = verdict->calls % 3 != 0,
                             .config = problem.config};
-      if (const auto fault = trial.run(options))
+      if (const auto fault = drill->run(options))
         verdict->faults.push_back(fmt::format("{}: {}", describe(problem), *fault));
       ++verdict->calls;
     }
     if (progress) progress(number + 1, all.size());
   }
+  if (scope.weights) std::erase_if(verdicts, [](const Verdict& verdict) { return verdict.calls == 0; });
   for (Verdict& verdict : verdicts) {
     if (verdict.calls == 0) verdict.faults.emplace_back("it serves none of the test's shapes on this device");
   }

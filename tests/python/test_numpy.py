@@ -274,6 +274,19 @@ def test_tuned_rows_are_saved_and_used_at_once(tmp_path):
     assert row["config"] in (tmp_path / "mine.csv").read_text()
 
 
+def test_groups_and_layers_are_explained_prepared_and_tuned():
+    assert (
+        matmux.explain(64, 256, 512, offsets=8, weights="int4", target="h100")["kind"]
+        == "bf16-int4-offsets-e8"
+    )
+    layer = {"experts": 6, "top_k": 2, "weights": "mxfp4", "device": "cpu"}
+    matmux.prepare([(352, 512)], m=[1, 40], **layer)
+    rows = matmux.tune([(352, 512)], m=[4], **layer)
+    assert [(row["n"], row["k"], row["m_max"]) for row in rows] == [(704, 512, 8), (512, 352, 8)]
+    plan = matmux.explain(4, 352, 512, **layer)
+    assert (plan["gate_up"]["source"], plan["down"]["source"]) == ("table", "table")
+
+
 def test_prepare_refuses_what_no_call_could_be():
     matmux.prepare([(64, 128)], m=range(100), device="cpu")
     with pytest.raises(ValueError, match=r"\(M,N,K\) is \(1,-64,128\)"):

@@ -60,8 +60,8 @@ TEST(Dispatch, EverySuiteShapeAndTypeIsPlannedOnTheFamilyByTheHeuristic) {
                                          {.scales = "block"},
                                          {.dtype = "bf16"},
                                          {.dtype = "f16"}}) {
-    for (const Problem& p :
-         form.problems(timing::kSuiteShapes, {timing::kSuiteM.begin(), timing::kSuiteM.end()})) {
+    for (const Problem& p : form.problems(
+             tools::sizes_of(timing::kSuiteShapes, {timing::kSuiteM.begin(), timing::kSuiteM.end()}))) {
       const Plan chosen = plan(p, b200());
       ASSERT_EQ(backend_of(chosen.config.family), "sm100") << describe(p);
       ASSERT_EQ(chosen.source, PlanSource::heuristic) << "no row was measured";

@@ -1,109 +1,181 @@
-"""The summary and the chart, from the benchmark's CSV files."""
+"""Markdown tables of speed-ups, from the benchmark's CSV files."""
 
 import csv
-from collections import defaultdict
-from collections.abc import Iterable
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from statistics import geometric_mean
 
-COLUMNS = ("device", "work", "m", "n", "k", "contender", "us")
-RANGES = ("decode", "middle", "prefill")
+from bench.peers.suite import FAMILIES, FAMILY_OF, PLAIN, SHAPE_FORMS, Family
+
+COLUMNS = ("device", "work", "shape", "m", "contender", "us")
 READ_LIMIT = "read limit"
-PEERS = (
-    "cuBLASLt",
-    "PyTorch",
-    "DeepGEMM",
-    "vLLM CUTLASS",
-    "vLLM Triton",
-    "Marlin",
-    "Machete",
-    "Humming",
-    "Humming PDL",
-)
-TITLES = {"fp8-tensor": "FP8\ntensor", "fp8-token": "FP8\ntoken", "fp8-block": "FP8\nblock", "f16": "FP16"}
+OURS, OURS_CONSTANT = "matmux", "matmux constant_b"
+LOSS = 0.95
+TITLES = {
+    "fp8-tensor": "FP8, per tensor",
+    "fp8-token": "FP8, per token",
+    "fp8-block": "FP8, block scales",
+    "f16": "FP16",
+    "int4-fp8": "INT4, FP8 inputs",
+    "lossless": "BF16, lossless",
+    "fp8": "FP8, block scales",
+    "batched": "BF16",
+    "grouped": "BF16",
+}
 
-Times = dict[str, float]  # by contender
-Results = dict[str, dict[str, dict[tuple[int, int, int], Times]]]  # by device, work and (M, N, K)
-
-
-def range_of(m: int) -> str:
-    return RANGES[0 if m <= 64 else 1 if m < 1024 else 2]
+Point = tuple[str, int]  # the shape and M
+Points = dict[Point, dict[str, float]]  # each contender's time
+Works = dict[str, Points]
+Results = dict[str, Works]  # by device
 
 
 def load(paths: Iterable[Path]) -> Results:
-    results: Results = defaultdict(lambda: defaultdict(lambda: defaultdict(dict)))
+    """Where files overlap, a point is taken whole from the last, since only times of one run compare."""
+    results: Results = defaultdict(lambda: defaultdict(dict))
     for path in paths:
+        points: dict[tuple[str, str, Point], dict[str, float]] = defaultdict(dict)
         for row in csv.DictReader(path.read_text().splitlines()):
-            shape = (int(row["m"]), int(row["n"]), int(row["k"]))
-            results[row["device"]][row["work"]][shape][row["contender"]] = float(row["us"])
+            points[row["device"], row["work"], (row["shape"], int(row["m"]))][row["contender"]] = float(
+                row["us"]
+            )
+        for (device, work, point), times in points.items():
+            results[device][work][point] = times
     return results
 
 
-def speed_ups(
-    points: dict[tuple[int, int, int], Times], span: str, against: Iterable[str], ours: str = ""
-) -> dict[tuple[int, int, int], float]:
-    """Over the fastest of `against`. By default decode has constant_b, and the rest do not."""
-    ours = ours or ("matmux constant_b" if span == "decode" else "matmux")
+def title(work: str) -> str:
+    name, _, routing = work.removeprefix("moe-").partition(" ")
+    return TITLES.get(name, name.upper()) + (f", {routing}" if routing else "")
+
+
+def works_of(family: Family, works: Works) -> Works:
+    names = (name for work in family.works for name in (work, f"{work} skewed"))
+    return {name: works[name] for name in names if name in works}
+
+
+def ranges(family: Family, works: Works) -> dict[str, list[int]]:
+    """The values of M that were measured in each range, under a heading that names them."""
+    groups = defaultdict(list)
+    for m in sorted({m for points in works.values() for _, m in points}):
+        groups[bisect_left(family.range_ends, m)].append(m)
     return {
-        shape: min(theirs) / times[ours]
-        for shape, times in points.items()
-        if range_of(shape[0]) == span and (theirs := [times[name] for name in against if name in times])
+        f"{family.m_name} = " + (f"{ms[0]} to {ms[-1]}" if len(ms) > 2 else ", ".join(map(str, ms))): ms
+        for ms in groups.values()
     }
 
 
-def print_summary(results: Results) -> None:
-    def cell(ratios: dict[tuple[int, int, int], float]) -> str:
-        return f"{geometric_mean(ratios.values()):.2f}x ({min(ratios.values()):.2f})" if ratios else ""
+def headline(family: Family, m: int) -> str:
+    """The form of our call that a chart and the list of losses use."""
+    if not family.ms or (family is PLAIN and m > PLAIN.range_ends[0]):
+        return OURS
+    return OURS_CONSTANT
 
-    for device, works in results.items():
-        print(f"\n{device}: geometric-mean speed-up (and the worst point)\n")
-        print("| work | against | decode, constant_b | decode | middle | prefill |\n" + "|---" * 6 + "|")
-        losses = []
-        for work, points in works.items():
-            for against in (*([name] for name in PEERS), PEERS, [READ_LIMIT]):
-                cells = [cell(speed_ups(points, span, against)) for span in RANGES]
-                cells.insert(1, cell(speed_ups(points, "decode", against, "matmux")))
-                if any(cells):
-                    peer = "the fastest" if against == PEERS else against[0]
-                    print(f"| {work} | {peer} | {' | '.join(cells)} |")
-            for span in RANGES:
-                losses += [
-                    f"{work} {shape} {x:.2f}x"
-                    for shape, x in speed_ups(points, span, PEERS).items()
-                    if x < 0.95
+
+def _peers(times: dict[str, float]) -> dict[str, float]:
+    return {name: us for name, us in times.items() if name not in (OURS, OURS_CONSTANT, READ_LIMIT)}
+
+
+def speed_ups(points: Points, ms: Collection[int], ours: str, against: str | None = None) -> list[float]:
+    """Over one contender, or by default over the fastest peer at each point."""
+    ratios = []
+    for (_, m), times in points.items():
+        theirs = times.get(against) if against else min(_peers(times).values(), default=None)
+        if m in ms and theirs and ours in times:
+            ratios.append(theirs / times[ours])
+    return ratios
+
+
+def _failures(works: Works) -> list[str]:
+    return [
+        f"{work} {shape} at M = {m}"
+        for work, points in works.items()
+        for (shape, m), times in points.items()
+        if OURS not in times or OURS_CONSTANT not in times
+    ]
+
+
+def _cell(ratios: Sequence[float]) -> str:
+    return f"{geometric_mean(ratios):.2f}x ({min(ratios):.2f})" if ratios else ""
+
+
+def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    head, *body = (f"| {' | '.join(row)} |" for row in (heads, *rows))
+    return "\n".join([head, "|---" * len(heads) + "|", *body])
+
+
+def _by_peer(family: Family, works: Works) -> str:
+    spans = ranges(family, works)
+    columns = [
+        (f"{head}, `constant_b`", ms, OURS_CONSTANT)
+        for head, ms in spans.items()
+        if headline(family, ms[0]) != OURS
+    ]
+    columns += [(head, ms, OURS) for head, ms in spans.items()]
+    rows = []
+    for work, points in works.items():
+        peers = list(dict.fromkeys(name for times in points.values() for name in _peers(times)))
+        for against in (*peers, None, READ_LIMIT):
+            cells = [_cell(speed_ups(points, ms, ours, against)) for _, ms, ours in columns]
+            if any(cells):
+                rows.append([title(work), against or "the fastest", *cells])
+    return _table(["work", "against", *(head for head, _, _ in columns)], rows)
+
+
+def _by_range(family: Family, works: Works, ours: str) -> str:
+    spans, rows = ranges(family, works), []
+    for work, points in works.items():
+        wins = Counter(min(peers, key=peers.__getitem__) for peers in map(_peers, points.values()) if peers)
+        cells = [_cell(speed_ups(points, ms, ours)) for ms in spans.values()]
+        rows.append([title(work), *cells, ", ".join(f"{name} {count}" for name, count in wins.most_common())])
+    return _table(["work", *spans, "the fastest peer, at so many points"], rows)
+
+
+def _by_shape(family: Family, works: Works) -> str:
+    rows = []
+    for work, points in works.items():
+        for (shape, _), times in points.items():
+            for peer, us in _peers(times).items():
+                ratios = [
+                    f"{us / times[ours]:.2f}x" if ours in times else "" for ours in (OURS, OURS_CONSTANT)
                 ]
-        print(f"\nBelow 0.95x of the fastest peer: {', '.join(losses) or 'no point'}")
+                rows.append([title(work), shape, f"`{peer}`", f"{us:.1f} us", *ratios])
+    heads = ["work", SHAPE_FORMS[family.shape_option], "against", "its time", "speed-up", "with `constant_b`"]
+    return _table(heads, rows)
 
 
-def draw(results: Results, path: Path) -> None:
-    from matplotlib import pyplot
+def _losses(works: Works) -> Iterator[list[str]]:
+    for work, points in works.items():
+        for (shape, m), times in points.items():
+            ours, peers = times.get(headline(FAMILY_OF[work.split()[0]], m)), _peers(times)
+            if ours and peers and (ratio := min(peers.values()) / ours) < LOSS:
+                yield [work, shape, str(m), min(peers, key=peers.__getitem__), f"{ratio:.2f}x"]
 
-    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "matmux", "font.size": 9})
-    figure, panels = pyplot.subplots(
-        1, len(results), figsize=(5.5 * len(results), 3), sharey=True, squeeze=False, layout="constrained"
-    )
-    labels = ("M = 1 to 64, constant_b", "M = 128 to 776", "M = 1024 to 8192")
-    for panel, (device, works) in zip(panels[0], results.items(), strict=True):
-        for place, (span, label, colour) in enumerate(
-            zip(RANGES, labels, ("#1b4f8a", "#4c92d6", "#a9cbed"), strict=True)
-        ):
-            ratios = [speed_ups(points, span, PEERS).values() for points in works.values()]
-            means = {
-                index + 0.29 * (place - 1): geometric_mean(values)
-                for index, values in enumerate(ratios)
-                if values
-            }
-            bars = panel.bar(list(means), list(means.values()), 0.27, label=label, color=colour)
-            panel.bar_label(bars, fmt="%.2f", fontsize=7)
-        panel.axhline(1, color="black", linewidth=0.8)
-        panel.set_xticks(
-            range(len(works)),
-            [TITLES.get(work, work.upper().replace("-", "\n").replace("MOE", "MoE")) for work in works],
-        )
-        panel.set_title(device)
-        panel.spines[["top", "right"]].set_visible(False)
-    panels[0][0].set_ylabel("speed-up over the fastest peer")
-    figure.legend(
-        *panels[0][0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False
-    )
-    figure.savefig(path, metadata={"Date": None})
+
+def _paragraphs(results: Results) -> Iterator[str]:
+    for device, all_works in results.items():
+        yield f"## {device}"
+        yield "A figure is the geometric mean of the speed-ups, with the worst point in brackets."
+        for family in FAMILIES:
+            if not (works := works_of(family, all_works)):
+                continue
+            yield f"### {family.title}"
+            if family is PLAIN:
+                yield _by_peer(family, works)
+            elif family.ms:
+                yield "Over the fastest peer at each point, with `constant_b`:"
+                yield _by_range(family, works, OURS_CONSTANT)
+                yield "Without it:"
+                yield _by_range(family, works, OURS)
+            else:
+                yield _by_shape(family, works)
+        yield f"### Below {LOSS}x of the fastest peer"
+        losses = list(_losses(all_works))
+        yield _table(["work", "shape", "M", "against", "speed-up"], losses) if losses else "No point."
+        if failed := _failures(all_works):
+            yield f"matmux has no time for {', '.join(failed)}."
+
+
+def summary(results: Results) -> str:
+    return "\n" + "\n\n".join(_paragraphs(results))

@@ -1,8 +1,8 @@
-"""One problem's operands, and everyone's way of multiplying them."""
+"""The works on plain weights: one problem's operands, and everyone's way of multiplying them."""
 
 import importlib.util
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -10,7 +10,9 @@ from torch import Tensor
 
 import matmux
 from bench.peers.read_limit import read
-from bench.peers.timing import Replay, race
+from bench.peers.report import READ_LIMIT
+from bench.peers.suite import PLAIN
+from bench.peers.timing import SHORTEST_REPLAY_US, Replay, race, rotation
 from matmux import _native
 
 E4M3 = torch.float8_e4m3fn
@@ -22,9 +24,6 @@ WORKS = {
     "f16": torch.float16,
     "int8": torch.int8,
 }
-ROTATED_BYTES = 320e6
-MOST_COPIES = 512
-SHORTEST_REPLAY_US = 500
 BLOCK = 128
 # vLLM keeps FP8 sums in Hopper's short accumulator. Engines run it so, and so it is still timed.
 LOOSER = {"vLLM CUTLASS": 8}
@@ -58,8 +57,8 @@ class Weights:
     def __init__(self, work: str, n: int, k: int) -> None:
         self.work, self.n, self.k = work, n, k
         weight = normal(WORKS[work], n, k)
-        self.copies = min(math.ceil(ROTATED_BYTES / weight.nbytes), MOST_COPIES)
-        self.ours, self.theirs = ([weight.clone().T for _ in range(self.copies)] for _ in range(2))
+        self.ours, self.theirs = ([own[0].T for own in rotation([weight])] for _ in range(2))
+        self.copies = len(self.ours)
         stored = {"fp8-tensor": (1, 1), "fp8-token": (n, 1), "fp8-block": (-(-n // BLOCK), -(-k // BLOCK))}
         self.scale = scales(*stored[work]).T if work in stored else None
         self.real = weight.T.float() * spread(self.scale, k, n)
@@ -146,3 +145,21 @@ class Point:
                 product, self.weights.ours if name in ours else self.weights.theirs, self.about_us
             )
         return dict(zip(replays, race(list(replays.values()), rounds), strict=True))
+
+
+def warm_up(work: str, shape: Sequence[int], ms: Sequence[int]) -> None:
+    matmux.prepare([shape], ms, dtype=WORKS[work], scales=work.partition("-")[2] or "tensor")  # type: ignore[arg-type]
+    weights = Weights(work, *shape)
+    for m in ms:
+        point = Point(weights, m)
+        for product in (point.ours() | point.peers()).values():
+            product(weights.ours[0])
+
+
+def times(
+    work: str, shape: Sequence[int], ms: Sequence[int], rounds: int
+) -> Iterator[tuple[int, dict[str, float]]]:
+    weights = Weights(work, *shape)
+    limit = {READ_LIMIT: weights.read_limit_us()}
+    for m in ms:
+        yield m, Point(weights, m).microseconds(rounds) | (limit if m <= PLAIN.range_ends[0] else {})

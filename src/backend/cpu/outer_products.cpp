@@ -107,7 +107,7 @@ void add_to_rows(const View& rows, const Step& step) {
 }
 
 /// Rounds finite values to BF16, ties to even. The results are in the upper halves of the words.
-HWY_INLINE Bits rounded_to_bf16(Vector values) {
+[[maybe_unused]] HWY_INLINE Bits rounded_to_bf16(Vector values) {
   const Bits exact = hn::BitCast(Words(), values);
   return hn::Add(hn::Add(exact, bits(0x7fff)), hn::And(hn::ShiftRight<16>(exact), bits(1)));
 }

@@ -81,7 +81,7 @@ struct MoeScratch {
 ///
 /// One that sorts has a pass that sorts the pairs of a token and an expert, two grouped products, and a pass
 /// that adds up each token's terms. Before each product, 8-bit experts quantise their input. A few tokens
-/// need no sort: they take just the two products, pair by pair, and are never quantised.
+/// need no sort: they take just the two products, pair by pair, which quantise for themselves.
 struct MoePlan {
   struct Product {
     Problem problem;

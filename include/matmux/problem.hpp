@@ -45,9 +45,10 @@ struct Problem {
   std::optional<Config> config{};
   bool batch_invariant = false;
   Grouping grouping = Grouping::none;
-  std::int64_t groups = 1;  ///< the matrices of b
-  std::int64_t batch = 1;   ///< the matrices of c, each of m rows
-  std::int64_t top_k = 1;   ///< for the groupings of moe()
+  std::int64_t groups = 1;     ///< the matrices of b
+  std::int64_t batch = 1;      ///< the matrices of c, each of m rows
+  std::int64_t top_k = 1;      ///< for the groupings of moe()
+  DType wide_a = DType::bf16;  ///< See Mainloop.
 
   /// Packed operands in aligned allocations, with b stored (N,K) unless `b_is_k_by_n`. Of `ops`, vectorized
   /// is worked out here.
@@ -79,7 +80,8 @@ struct Problem {
             has_halves(),
             fast_accum && is_fp8(a.type) && !block_scaled() && !b.packing.is_packed(),
             tf32 && a.type == DType::f32 && !b.packing.is_packed(),
-            grouping};
+            grouping,
+            wide_a};
   }
 
   bool operator==(const Problem&) const = default;

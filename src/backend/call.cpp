@@ -74,7 +74,7 @@ EpilogueParams adding_epilogue(const EpilogueOps& ops, const View& c,
 
 BlockScales Call::block_scales(const Problem& problem) const {
   BlockScales scales{};
-  if (problem.a.block_scaled) scales.a = strided(*options.scale_a.tensor);
+  if (problem.a.block_scaled && options.scale_a.tensor) scales.a = strided(*options.scale_a.tensor);
   if (problem.b.block_scaled) scales.b = strided(options.scale_b.tensor->transposed());
   return scales;
 }

@@ -29,7 +29,7 @@ std::string_view feature_refusal(const FamilyRules& rules, const Problem& proble
   };
   // A new field of the main loop stops this from compiling, until it is either a feature or, like fast_accum
   // and tf32, a permission that a family may ignore.
-  [[maybe_unused]] const auto& [a, b, gated, fast_accum, tf32, grouping] = loop;
+  [[maybe_unused]] const auto& [a, b, gated, fast_accum, tf32, grouping, wide_a] = loop;
   const Need needs[] = {
       {loop.block_scaled(), Feature::block_scales, "the family takes no block scales"},
       {gated, Feature::gated, "the family takes no gated activation"},

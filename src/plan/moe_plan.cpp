@@ -17,16 +17,22 @@ using Product = MoePlan::Product;
 constexpr double kPassUs = 2;
 constexpr std::int64_t kMostUnsortedPairs = 128;
 
+bool is_quantized(const Operand& weight) { return size_of(weight.type) == 1 && !weight.packing.is_packed(); }
+
+DType quantized_type(DType weight) {
+  return weight == DType::i8 ? DType::i8 : is_fnuz(weight) ? DType::e4m3fnuz : DType::e4m3;
+}
+
 Product by_pairs(const MoeProblem& layer, Problem product, Grouping grouping) {
   product.grouping = grouping;
   product.groups = layer.experts;
   product.top_k = layer.top_k;
   product.batch = std::exchange(product.m, 1) * (grouping == Grouping::pairs ? layer.top_k : 1);
+  if (is_quantized(product.b)) {
+    product.wide_a = std::exchange(product.a.type, quantized_type(product.b.type));
+    product.a.block_scaled = true;
+  }
   return {product, {}};
-}
-
-DType quantized_type(DType weight) {
-  return weight == DType::i8 ? DType::i8 : is_fnuz(weight) ? DType::e4m3fnuz : DType::e4m3;
 }
 
 Product by_experts(const MoeProblem& layer, const Problem& dense, Grouping grouping) {
@@ -41,7 +47,7 @@ Product by_experts(const MoeProblem& layer, const Problem& dense, Grouping group
     p.ops.vectorized = p.n % 4 == 0;
     p.c_is_aligned = true;
   }
-  if (size_of(p.b.type) == 1 && !p.b.packing.is_packed()) {
+  if (is_quantized(p.b)) {
     product.quantization = {.in = p.a.type,
                             .out = quantized_type(p.b.type),
                             .granularity = p.b.block_scaled ? Granularity::group : Granularity::token,

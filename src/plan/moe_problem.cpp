@@ -131,8 +131,9 @@ MoeProblem MoeProblem::of(const ConstView& y, const ConstView& x, const Experts&
                      describe_product(kOperation, y, between, down.weight.transposed(),
                                       product_options(down, options, false)),
                      experts, ids.cols, options.sorts};
-  // The kernel that gathers rows steps between them in 32 bits.
-  if (x.rows > 1 && x.row_stride * size_of(x.type) > kMaxExtent &&
+  // The kernel that gathers rows counts 16 bytes at a time, in 32 bits.
+  if (x.rows > 1 &&
+      double(std::min(x.rows, problem.most_tokens())) * double(x.row_stride) * size_of(x.type) >= 0x1p35 &&
       problem.gate_up.a.layout == Layout::k_major)
     problem.gate_up.a.layout = Layout::k_major_unaligned;
   validate(problem.gate_up, kOperation);
@@ -148,10 +149,9 @@ MoeProblem MoeProblem::with_tokens(std::int64_t tokens) const {
 
 std::int64_t MoeProblem::most_tokens() const {
   constexpr std::int64_t most_bytes = 1 << 30, most_pairs = 1 << 18;
-  constexpr std::int64_t most_gathered = 1 << 16;  // The gather keeps a token's number in 16 bits.
   const std::int64_t pair_bytes = std::max<std::int64_t>((down.n + down.k) * size_of(down.a.type), 1);
-  return std::clamp<std::int64_t>(
-      std::min(most_bytes / pair_bytes, most_pairs) / std::max<std::int64_t>(top_k, 1), 1, most_gathered);
+  return std::max<std::int64_t>(
+      std::min(most_bytes / pair_bytes, most_pairs) / std::max<std::int64_t>(top_k, 1), 1);
 }
 
 std::string describe(const MoeProblem& p) {

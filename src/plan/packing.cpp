@@ -10,18 +10,19 @@ namespace matmux {
 namespace {
 
 /// The exponents of the scales that a 16-bit type can take without losing a bit, or overflowing in a decoder.
+/// A shift brings the greatest scale to the top of this window.
 struct ScaleWindow {
   int least, greatest;
-  bool is_movable;  ///< A shift may bring the greatest scale to the top of the window.
 };
 
 ScaleWindow window_for(const Packing& packing, DType a) {
   const bool is_bf16 = a == DType::bf16;
   // The multiplier of an FP4 code is its scale times 2^(bias - 1), so the scale must be at most 2.
-  if (packing.format == Format::mxfp4) return {is_bf16 ? -125 : -23, 1, true};
-  if (is_bf16) return {-100, 120, false};
+  if (packing.format == Format::mxfp4) return {is_bf16 ? -125 : -23, 1};
+  // An INT4 code is decoded as a subnormal, whose multiplier is its scale times 2^133.
+  if (is_bf16) return {-110, -7};
   // An FP32 scale is split in two FP16 parts, and the lower one needs room below the upper.
-  return {a == DType::f16 && packing.scale_type == DType::f32 ? -7 : -14, 11, true};
+  return {a == DType::f16 && packing.scale_type == DType::f32 ? -7 : -14, 11};
 }
 
 }  // namespace
@@ -38,9 +39,7 @@ Decoding decoding_for(const PackedForm& form, DType a) {
   // BF16 has FP32's range, so larger weights than the real ones could overflow a sum that would otherwise
   // fit.
   const int least_shift = a == DType::bf16 ? 0 : -greatest_shift;
-  const int shift = window.is_movable
-                        ? std::clamp(form.greatest_exponent - window.greatest, least_shift, greatest_shift)
-                        : 0;
+  const int shift = std::clamp(form.greatest_exponent - window.greatest, least_shift, greatest_shift);
   const bool fits =
       form.least_exponent - shift >= window.least && form.greatest_exponent - shift <= window.greatest;
   return fits ? Decoding{a, shift} : exact;

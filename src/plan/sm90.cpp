@@ -63,9 +63,11 @@ std::string_view shape_refusal(const Tiling& t, DType input) {
 
 std::string_view grouping_refusal(const Tiling& t, const Problem& p) {
   if (p.grouping == Grouping::gathered) {
+    if (t.m > 160 || (t.m > 96 && Geometry(t, p.mainloop()).consumers > 2))
+      return "the gathering warps have no registers for so many rows";
     if (t.cluster_n > 1) return "gathered rows cannot be multicast";
-    if (p.a.layout != Layout::k_major || p.k >= 1 << 28)
-      return "gathered rows must be K-major, and under 2^28 long";
+    if (p.a.layout != Layout::k_major || p.k * size_of(p.a.type) % 16 != 0 || p.k >= 1 << 28)
+      return "gathered rows must be K-major, a multiple of 16 bytes, and under 2^28 long";
     if (p.b.block_scaled && !p.a.block_scaled && !p.mainloop().decodes_b())
       return "gathered rows must bring block scales if b has them";
   }
@@ -73,6 +75,8 @@ std::string_view grouping_refusal(const Tiling& t, const Problem& p) {
     return "a group may start at any row, so a must be K-major";
   if (goes_by_pairs(p.grouping) && (!t.swap || t.m != 8 || t.cluster_m * t.cluster_n > 1))
     return "a pair has one row, so its tile is swapped, 8 high, and shares nothing";
+  if (p.mainloop().quantizes_a() && (p.k % 4 != 0 || size_of(p.wide_a) != 2))
+    return "a pair's row is quantised four 16-bit values at a time";
   if (p.grouping == Grouping::summed_pairs && t.split_k > p.top_k) return "a split would have no pair";
   return {};
 }
@@ -96,10 +100,10 @@ std::string_view invariance_refusal(const Config& config, const Problem& p) {
 std::string_view common_refusal(const Tiling& t, const Problem& p) {
   if (const std::string_view why = operand_refusal(p); !why.empty()) return why;
   if (const std::string_view why = shape_refusal(t, p.a.type); !why.empty()) return why;
-  if (const std::string_view why = grouping_refusal(t, p); !why.empty()) return why;
   const bool decodes = p.mainloop().decodes_b();
   if (!decodes && t.slices != 1) return "only a b that is decoded takes slices";
   if (const std::string_view why = decodes ? decoding_refusal(t, p) : ""; !why.empty()) return why;
+  if (const std::string_view why = grouping_refusal(t, p); !why.empty()) return why;
   const Geometry g(t, p.mainloop());
   const int box_unit_of_a = p.a.layout == Layout::mn_major ? kChunkLines : kSwizzleRows;
   if (t.m % (t.cluster_n * box_unit_of_a) != 0 || t.n % (t.cluster_m * g.halves * box_unit_of_b(p)) != 0)

@@ -50,6 +50,7 @@ std::vector<Tiling> special_catalogue(const Mainloop& loop) {
   if (goes_by_pairs(loop.grouping)) {
     add({.m = 8, .n = 64, .k = 512, .blocks_per_sm = 2, .slices = loop.decodes_b() ? 2 : 1}, {1, 2, 4, 8});
     add({.m = 8, .n = 128, .k = 256, .blocks_per_sm = 2}, {1, 2, 4, 8});
+    add({.m = 8, .n = 128, .k = 512, .slices = loop.decodes_b() ? 2 : 1}, {1, 2, 4});
     add({.m = 8, .n = 192, .k = 256}, {1, 2, 4, 8});
     add({.m = 8, .n = 256, .k = 256}, {1, 2, 4, 8});
     add({.m = 8, .n = 256, .k = loop.decodes_b() ? 256 : 128, .blocks_per_sm = 2}, {1, 2, 4, 8});
@@ -66,7 +67,9 @@ std::vector<Tiling> special_catalogue(const Mainloop& loop) {
       add({.m = m, .n = 128, .k = 256, .blocks_per_sm = 2}, {1, 2, 8});
       add({.m = m, .n = 128, .k = 512, .blocks_per_sm = 2}, {2});
       add({.m = m, .n = 192, .k = 256}, {1, 2, 3, 5});
+      add({.m = m, .n = 192, .k = 512}, {2, 5});
       add({.m = m, .n = 256, .k = 256}, {1, 2});
+      add({.m = m, .n = 256, .k = 512}, {1});
     }
     for (const int m : {64, 128}) {
       add({.m = m, .n = 64, .k = 256}, {1, 2});
@@ -75,6 +78,7 @@ std::vector<Tiling> special_catalogue(const Mainloop& loop) {
       add({.m = m, .n = 256, .k = 256}, {1, 2});
     }
     add({.m = 64, .n = 64, .k = 256, .blocks_per_sm = 2}, {1, 2, 4});
+    add({.m = 64, .n = 64, .k = 512, .slices = 2}, {2});
     add({.m = 256, .n = 128, .k = 256}, {2});
   }
   return tilings;

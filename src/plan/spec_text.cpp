@@ -45,7 +45,7 @@ std::string initialiser(std::string_view type, std::string_view names, const Val
 MATMUX_FIELDS(Tiling, m, n, k, swap, stages, cluster_m, cluster_n, split_k, blocks_per_sm, turns, slices)
 MATMUX_FIELDS(Packing, format, scale_depth, scale_type, has_zeros)
 MATMUX_FIELDS(Operand, type, layout, block_scaled, packing)
-MATMUX_FIELDS(Mainloop, a, b, gated, fast_accum, tf32, grouping)
+MATMUX_FIELDS(Mainloop, a, b, gated, fast_accum, tf32, grouping, wide_a)
 MATMUX_FIELDS(EpilogueOps, out, token_scale, channel_scale, has_bias, bias, activation, has_residual,
               residual, has_out_scale, vectorized, has_limit, interleaved)
 MATMUX_FIELDS(KernelSpec, tiling, loop, store, epilogue, specialization)
@@ -74,7 +74,7 @@ std::string describe(const KernelSpec& spec) { return text_of(spec); }
 std::string tuning_kind(const Mainloop& loop) {
   // Layouts, gates and TF32 are left out: a config that they rule out is passed over, and the rest keep their
   // order.
-  [[maybe_unused]] const auto& [a, b, gated, fast_accum, tf32, grouping] = loop;
+  [[maybe_unused]] const auto& [a, b, gated, fast_accum, tf32, grouping, wide_a] = loop;
   [[maybe_unused]] const auto& [type, layout, block_scaled, packing] = b;
   [[maybe_unused]] const auto& [format, scale_depth, scale_type, has_zeros] = packing;
   std::string kind(name_of(a.type));

@@ -1,5 +1,6 @@
 #include "backend/cuda/tma_params.hpp"
 
+#include <array>
 #include <cmath>
 
 #include "backend/cuda/driver.hpp"
@@ -31,7 +32,8 @@ constexpr std::int64_t kLargestDecodingM = 64;
 /// What a kernel's tensor maps have in common.
 struct MapForm {
   int architecture;
-  bool is_batched;  ///< They have a third dimension, even for one matrix.
+  bool is_batched;         ///< They have a third dimension, even for one matrix.
+  bool is_ragged = false;  ///< See tma_store_ragged().
 };
 
 /// A matrix that a whole batch shares is described once.
@@ -46,11 +48,17 @@ void encode(TensorMap& map, const ConstView& matrix, int box_rows, int box_cols,
   const std::int64_t size = size_of(matrix.type);
   const std::int64_t pitch = matrix.rows > 1 ? matrix.row_stride * size : round_up(matrix.cols * size, 16);
   const std::int64_t batch_pitch = last_matrix(matrix) > 0 ? matrix.batch_stride * size : pitch;
-  const cuuint64_t extents[] = {static_cast<cuuint64_t>(matrix.cols), static_cast<cuuint64_t>(matrix.rows),
-                                static_cast<cuuint64_t>(last_matrix(matrix)) + 1};
-  const cuuint64_t strides[] = {static_cast<cuuint64_t>(pitch), static_cast<cuuint64_t>(batch_pitch)};
-  const cuuint32_t box[] = {static_cast<cuuint32_t>(box_cols), static_cast<cuuint32_t>(box_rows), 1};
-  const cuuint32_t steps[] = {1, 1, 1};
+  const auto [cols, rows, matrices] =
+      std::array{cuuint64_t(matrix.cols), cuuint64_t(matrix.rows), cuuint64_t(last_matrix(matrix)) + 1};
+  const auto extents = form.is_ragged ? std::array{cols, cuuint64_t(box_rows), rows + 1, matrices}
+                                      : std::array{cols, rows, matrices, cuuint64_t{1}};
+  const std::array strides{cuuint64_t(pitch), cuuint64_t(form.is_ragged ? pitch : batch_pitch),
+                           cuuint64_t(batch_pitch)};
+  const cuuint32_t box[] = {static_cast<cuuint32_t>(box_cols), static_cast<cuuint32_t>(box_rows), 1, 1};
+  const cuuint32_t steps[] = {1, 1, 1, 1};
+  const cuuint32_t dimensions = form.is_ragged ? 4 : form.is_batched ? 3 : 2;
+  auto* start = reinterpret_cast<void*>(reinterpret_cast<std::intptr_t>(matrix.data) -
+                                        (form.is_ragged ? box_rows * pitch : 0));
   const CUtensorMapDataType type = size == 1                   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                                    : size == 2                 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                    : matrix.type == DType::i32 ? CU_TENSOR_MAP_DATA_TYPE_INT32
@@ -61,9 +69,9 @@ void encode(TensorMap& map, const ConstView& matrix, int box_rows, int box_cols,
                                      : box_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
                                                        : CU_TENSOR_MAP_SWIZZLE_NONE;
   check(driver().cuTensorMapEncodeTiled(
-            reinterpret_cast<CUtensorMap*>(&map), type, form.is_batched ? 3 : 2,
-            const_cast<void*>(matrix.data), extents, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-            swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+            reinterpret_cast<CUtensorMap*>(&map), type, dimensions, start, extents.data(), strides.data(),
+            box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describe an operand to TMA");
   correct_tensor_map(map, (matrix.rows - 1) * pitch + matrix.cols * size, form.architecture);
 }
@@ -83,17 +91,17 @@ void encode_subtiles(Params& params, const Plan& plan, const MapForm& form) {
   const Tiling& t = plan.config.tiling;
   const TmaSchedule& tma = *plan.schedule.tma;
   const DType unrounded = p.ops.out == DType::f32 ? DType::i32 : p.ops.out;
-  const auto encode_like_c = [&](TensorMap& map, const auto& like_c) {
+  const auto encode_like_c = [&](TensorMap& map, const auto& like_c, bool is_ragged) {
     const ConstView view{like_c.data,       unrounded, p.m,     p.c_cols(),
                          like_c.row_stride, 1,         p.batch, like_c.batch_stride};
     encode(map, view, t.swap ? tma.store_cols : tma.store_rows, t.swap ? tma.store_rows : tma.store_cols,
-           form);
+           {form.architecture, form.is_batched, is_ragged});
     return last_matrix(view);
   };
   const EpilogueParams& epilogue = params.epilogue;
-  encode_like_c(params.c_subtiles, epilogue.c);
+  encode_like_c(params.c_subtiles, epilogue.c, lists_tiles(p.grouping));
   if (plan.spec.store == Store::staged_residual)
-    params.last_of_residual = encode_like_c(params.residual_subtiles, epilogue.residual);
+    params.last_of_residual = encode_like_c(params.residual_subtiles, epilogue.residual, false);
 }
 
 PdlParams pdl_params(const Plan& plan, const KernelInputs& inputs) {
@@ -155,10 +163,10 @@ sm90_sm100::Params tma_params(const Plan& plan, const KernelInputs& inputs, int 
   params.groups = inputs.groups;
   params.last_of_a = last_matrix(inputs.a);
   params.last_of_b = last_matrix(inputs.b);
-  params.gathered = strided(inputs.a);
+  params.rows_of_a = strided(inputs.a);
   params.k = static_cast<int>(p.k);
   const MapForm form{architecture, p.grouping != Grouping::none};
-  if (p.grouping != Grouping::gathered) encode(params.a, inputs.a, p.a.layout, tma.a_box, p.m, form);
+  if (plan.spec.loop.loads_a_by_tma()) encode(params.a, inputs.a, p.a.layout, tma.a_box, p.m, form);
   params.packed = inputs.packed;
   if (!p.b.packing.is_packed()) encode(params.b, inputs.b, p.b.layout, tma.b_box, params.work.n, form);
   if (plan.spec.store != Store::rows && !p.hooks.has_sink) encode_subtiles(params, plan, form);

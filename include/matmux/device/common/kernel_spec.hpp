@@ -52,11 +52,20 @@ struct Mainloop {
   bool fast_accum = false;  ///< FP8 sums stay in the tensor cores' short accumulator.
   bool tf32 = false;
   Grouping grouping = Grouping::none;
+  DType wide_a = DType::bf16;  ///< a's type in memory, where quantizes_a()
 
   [[nodiscard]] MATMUX_FN constexpr bool block_scaled() const { return a.block_scaled || b.block_scaled; }
   /// Whether b is stored narrower than it is multiplied, so that the kernel has to widen it.
   [[nodiscard]] MATMUX_FN constexpr bool decodes_b() const {
     return b.packing.is_packed() || size_of(b.type) < size_of(a.type);
+  }
+  /// Whether the kernel itself quantises a, by groups of 128. A pair has only one row, so that costs less
+  /// than a launch.
+  [[nodiscard]] MATMUX_FN constexpr bool quantizes_a() const {
+    return goes_by_pairs(grouping) && size_of(a.type) == 1;
+  }
+  [[nodiscard]] MATMUX_FN constexpr bool loads_a_by_tma() const {
+    return grouping != Grouping::gathered && !quantizes_a();
   }
   /// The type in which the operands are multiplied. Two FP8 operands may differ, and then this is a's.
   [[nodiscard]] MATMUX_FN constexpr DType multiplied_type() const {

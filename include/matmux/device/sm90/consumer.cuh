@@ -48,6 +48,16 @@ class Consumer {
     }
   }
 
+  /// Releases stages unread.
+  MATMUX_DEVICE void skip(int steps) {
+#pragma unroll 1
+    for (; steps > 0; --steps) {
+      pipeline_.wait_until_full();
+      WarpRoles<G>::release(pipeline_);
+      look_ahead();
+    }
+  }
+
   /// For ping-pong. No other warpgroup keeps the tensor cores busy between this one's K steps, so it issues
   /// each step before the previous one ends. It calls `hand_over` as the final step begins.
   template <class HandOver>

@@ -17,7 +17,7 @@ using Fragments = u32[4][4];
 /// Where a warp's rows of a unit lie in shared memory.
 struct UnitPlace {
   const u8* data;
-  bool was_loaded;  ///< Otherwise it lies beyond N or K, and holds stale bytes or a repeat.
+  bool was_loaded;      ///< Otherwise it lies beyond N or K, and holds stale bytes or a repeat.
   Vec<2> block_scales;  ///< of rows g and g + 8, for a plain b that has them
 };
 
@@ -73,8 +73,8 @@ MATMUX_DEVICE u32 lop3_and_or(u32 x, u32 mask, u32 rest) {
 
 /// Bytes 2 * index and 2 * index + 1 of `words`, each in the low byte of a half.
 template <class Words>
-MATMUX_DEVICE u32 byte_pair(const Words& words, int index, u32 upper_bytes = 0) {
-  return __byte_perm(words[index / 2], upper_bytes, index % 2 == 0 ? 0x5150 : 0x5352);
+MATMUX_DEVICE u32 byte_pair(const Words& words, int index) {
+  return __byte_perm(words[index / 2], 0, index % 2 == 0 ? 0x5150 : 0x5352);
 }
 
 /// A thread's `kBytes` of a table that has as many for each of the rows 0 to 7.
@@ -120,13 +120,18 @@ MATMUX_DEVICE Vec<2> int4_scales(const Words& words, int index, float factor) {
   }
 }
 
-/// (code - zero) * scale. The code goes into the mantissa of a power of two, from which one subtraction
-/// leaves the exact difference. A scale with more bits than kType has is split in two parts, so that the
-/// weight is still rounded only once.
+/// (code - zero) * scale, rounded once. A mask leaves a pair of codes in bits 0 to 3 or 4 to 7 of each half,
+/// so a word needs only one shift for its four pairs.
+///
+/// In BF16 those bits are a subnormal number: the code times 2^-133 or 2^-129, which a larger scale makes up
+/// for. With the usual zero point of 8, zero * scale is exact, and one FMA gives the weight. FP16 lacks that
+/// range, so there the code goes into the mantissa of 1024, and an FMA leaves the exact difference. A scale
+/// with more bits than kType has is split in two parts.
 template <Packing P, DType kType>
 class Int4Decoder {
  public:
-  MATMUX_DEVICE explicit Int4Decoder(const PackedMatrix& b) : factor_(b.factor) {}
+  MATMUX_DEVICE explicit Int4Decoder(const PackedMatrix& b)
+      : factor_(b.factor), offset_factor_(pack<Value>(-8 * factor_, -8 * factor_)) {}
 
   MATMUX_DEVICE void load(UnitPlace unit, int chunk) {
     codes_ = load_slot(half_of<P>(unit, chunk));
@@ -139,21 +144,26 @@ class Int4Decoder {
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
       const int index = (chunk * 4 + step) * 16 / P.scale_depth;
-      const u32 zeros = P.has_zeros ? byte_pair(zeros_, index, X::kIntegerBase) : X::kIntegerBase + 0x80008;
-      u32 upper = scales_[index], lower = 0;
-      if constexpr (kType != DType::bf16 || P.scale_type != DType::bf16) {
-        const Vec<2> scales = int4_scales<P.scale_type>(scales_, index, factor_);
-        upper = pack<Value>(scales[0], scales[1]);
-        lower = pack<Value>(scales[0] - to_float(Value{u16(upper)}),
-                            scales[1] - to_float(Value{u16(upper >> 16)}));
-      }
+      const bool is_high = step % 2 == 1;
+      const u32 mask = is_high ? 0x00f000f0 : 0x000f000f;
+      const u32 zeros = P.has_zeros ? byte_pair(zeros_, index) : 0x00080008;
+      const Scales scales = scales_at(index, is_high);
 #pragma unroll
       for (int r = 0; r < 4; ++r) {
-        const u32 biased = lop3_and_or(codes_[r] >> 4 * step, 0x000f000f, X::kIntegerBase);
-        const u32 value = X::sub(biased, P.has_zeros ? X::both(zeros, r % 2) : zeros);
-        fragments[step][r] = kSplitsScale
-                                 ? X::fma(value, X::both(upper, r % 2), X::mul(value, X::both(lower, r % 2)))
-                                 : X::mul(value, X::both(upper, r % 2));
+        const auto own = [&](u32 pair) { return X::both(pair, r % 2); };
+        const u32 word = codes_[r] >> step / 2 * 8;
+        if constexpr (kTakesOneFma) {
+          fragments[step][r] = X::fma(word & mask, own(scales.upper), own(scales.lower));
+        } else {
+          const u32 value =
+              X::is_bf16 ? X::sub(word & mask, own(zeros << is_high * 4))
+              : is_high  ? X::fma(lop3_and_or(word, mask, X::kIntegerBase), X::power_of_two(-4),
+                                  own(kMinus64 + (zeros << 4)))
+                         : X::sub(lop3_and_or(word, mask, X::kIntegerBase), own(X::kIntegerBase + zeros));
+          fragments[step][r] = kSplitsScale
+                                   ? X::fma(value, own(scales.upper), X::mul(value, own(scales.lower)))
+                                   : X::mul(value, own(scales.upper));
+        }
       }
     }
   }
@@ -162,9 +172,35 @@ class Int4Decoder {
   using X = Pairs<kType>;
   using Value = Element<kType>;
   static constexpr bool kSplitsScale = P.scale_type != kType && P.scale_type != DType::bf16;
+  static constexpr bool kTakesOneFma = X::is_bf16 && !kSplitsScale && !P.has_zeros;
   static constexpr int kZerosOffset = P.extras_offset();
+  static constexpr u32 kMinus64 = 0xd400d400;  ///< in FP16, whose last place there is 1/16
+
+  /// Of rows g and g + 8. `lower` is what `upper` lacks of the scale, or for the one FMA it is -8 times the
+  /// scale.
+  struct Scales {
+    u32 upper, lower;
+  };
+
+  MATMUX_DEVICE Scales scales_at(int index, bool is_high) const {
+    const auto for_subnormals = [&](u32 times_2_to_129) {
+      return is_high ? times_2_to_129 : X::mul(times_2_to_129, X::power_of_two(4));
+    };
+    if constexpr (X::is_bf16 && !kSplitsScale) {
+      const u32 offset = X::mul(scales_[index], offset_factor_);
+      return {for_subnormals(X::mul(offset, X::power_of_two(126) | 0x80008000)), offset};
+    } else {
+      Vec<2> scales = int4_scales<P.scale_type>(scales_, index, factor_ * (X::is_bf16 ? 0x1p64F : 1));
+      if constexpr (X::is_bf16) scales = {{scales[0] * 0x1p65F, scales[1] * 0x1p65F}};
+      const u32 upper = pack<Value>(scales[0], scales[1]);
+      const u32 lower =
+          pack<Value>(scales[0] - to_float(Value{u16(upper)}), scales[1] - to_float(Value{u16(upper >> 16)}));
+      return X::is_bf16 ? Scales{for_subnormals(upper), for_subnormals(lower)} : Scales{upper, lower};
+    }
+  }
 
   float factor_;
+  u32 offset_factor_;
   Vec<4, u32> codes_;
   RowBytes<2 * P.scales_per_row() * size_of(P.scale_type)> scales_;
   RowBytes<2 * P.scales_per_row()> zeros_;
@@ -340,7 +376,8 @@ class ByteDecoder {
 
   MATMUX_DEVICE void decode(int /*chunk*/, Fragments& fragments) const {
 #pragma unroll
-    for (int i = 0; i < 16; ++i) fragments[i / 4][i % 4] = kBlockScaled ? scaled(pairs_[i], scales_[i % 2]) : widen(pairs_[i]);
+    for (int i = 0; i < 16; ++i)
+      fragments[i / 4][i % 4] = kBlockScaled ? scaled(pairs_[i], scales_[i % 2]) : widen(pairs_[i]);
   }
 
   static MATMUX_DEVICE u32 widen(u32 bytes) {

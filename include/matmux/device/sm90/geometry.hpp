@@ -71,9 +71,12 @@ struct Geometry : StageGeometry {
            (consumers == 2 || consumers == 3);
   }
 
-  [[nodiscard]] MATMUX_FN constexpr int producer_registers() const { return consumers == 3 ? 32 : 40; }
+  [[nodiscard]] MATMUX_FN constexpr int producer_registers() const {
+    // Gathering keeps an address for every eight rows.
+    return consumers == 3 ? 32 : gather_warps() > 0 && registers_needed() <= 224 ? 56 : 40;
+  }
   [[nodiscard]] MATMUX_FN constexpr int consumer_registers() const {
-    return !rebalances() ? registers_if_equal() : consumers == 3 ? 160 : 232;
+    return !rebalances() ? registers_if_equal() : (512 - producer_registers()) / consumers / 8 * 8;
   }
 
   [[nodiscard]] MATMUX_FN constexpr int consumer_threads() const { return consumers * kWarpgroup; }

@@ -83,6 +83,14 @@ class Persistent {
 
       const int first_row = consumer.first_row();
       const Tile part = S.tiling.swap ? tile.from(0, first_row) : tile.from(first_row, 0);
+      // A group's last tile is often short, and a warpgroup with no rows leaves the tensor cores to the
+      // others.
+      if constexpr (lists_tiles(S.loop.grouping) && !S.tiling.swap) {
+        if (part.m >= part.m_end) {
+          output.send_all();
+          return consumer.skip(tile.steps());
+        }
+      }
       typename ConsumerOf<G>::Sums sums;
       output.begin(part);
       consumer.start(sums, tile);

@@ -1,4 +1,5 @@
-// Brings rows of a from anywhere in the matrix into the pipeline's stages, so that moe() never makes a sorted copy.
+// Brings rows of a from anywhere in the matrix into the pipeline's stages, so that moe() never makes a sorted
+// copy.
 #pragma once
 
 #include "matmux/device/sm90_sm100/pipeline.cuh"
@@ -8,8 +9,9 @@ namespace matmux::sm90 {
 
 using namespace sm90_sm100;
 
-/// kGatherWarps warps copy with cp.async, and leave the rows in the swizzle that TMA would have given them. Eight
-/// neighbouring threads take a row's K block, so together they take one period of the swizzle at a time.
+/// kGatherWarps warps copy with cp.async, and leave the rows in the swizzle that TMA would have given them.
+/// Eight neighbouring threads take a row's K block, so together they take one period of the swizzle at a
+/// time.
 template <StageGeometry G>
 class RowGatherer {
  public:
@@ -19,29 +21,28 @@ class RowGatherer {
   }
 
   MATMUX_DEVICE void load(const Tile& tile) {
-    const int height = min(int{G.tiling.m}, tile.m_end - tile.m);
-    const int* sources = p_.groups.rows + tile.m;
-    // Two of a's row numbers share a register, since a producer has few.
-    u32 rows[ceil_div(kRounds, 2)] = {}, scale_rows[kScaleRounds] = {};
+    // Rows beyond the group's end repeat its last one, which is cheaper than a test for each copy.
+    const int last = min(int{G.tiling.m}, tile.m_end - tile.m) - 1;
+    const auto source = [&](int row) { return last < 0 ? 0 : u32(p_.groups.rows[tile.m + min(row, last)]); };
+    u32 rows[kRounds],
+        scales[kScaleRounds];  // in chunks from the start of a, and in floats from that of its scales
 #pragma unroll
-    for (int i = 0; i < kRounds; ++i) {
-      if (own_row(i) < height) rows[i / 2] |= u32(sources[own_row(i)]) << i % 2 * 16;
-    }
+    for (int i = 0; i < kRounds; ++i)
+      rows[i] = source(i * kSwizzleRows + int(thread_ / 8)) * u32(p_.rows_of_a.row_stride / kChunkElements) +
+                thread_ % 8;
 #pragma unroll
-    for (int i = 0; i < (G.loop.a.block_scaled ? kScaleRounds : 0); ++i) {
-      if (own_scale(i) < height) scale_rows[i] = sources[own_scale(i)];
-    }
+    for (int i = 0; i < kScaleRounds; ++i) scales[i] = source(own_scale(i)) * u32(p_.last_scale_block + 1);
 
 #pragma unroll 1
     for (int step = tile.k_begin; step < tile.k_end; ++step, pipeline_.advance()) {
       pipeline_.wait_until_empty();
+      copy_rows(rows, step * G.k_blocks);
 #pragma unroll
-      for (int block = 0; block < G.k_blocks; ++block) {
-        copy_rows(rows, height, step * G.k_blocks + block, block);
-        if constexpr (G.loop.a.block_scaled) copy_scales(scale_rows, height, step * G.k_blocks + block, block);
-      }
+      for (int block = 0; block < (G.loop.a.block_scaled ? G.k_blocks : 0); ++block)
+        copy_scales(scales, step * G.k_blocks + block, block);
       // The arrival is made when this thread's copies have landed.
-      asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(pipeline_.full().address) : "memory");
+      asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(pipeline_.full().address)
+                   : "memory");
     }
   }
 
@@ -52,39 +53,37 @@ class RowGatherer {
   static constexpr int kThreads = 32 * kGatherWarps;
   static constexpr int kRounds = G.tiling.m / kSwizzleRows;
   static constexpr int kScaleRounds = ceil_div(G.tiling.m, kThreads);
-  static constexpr int kElementBytes = size_of(G.loop.a.type);
+  static constexpr int kChunkElements = 16 / size_of(G.loop.a.type);
   static_assert(kThreads * 16 == kSwizzleRows * kBlockBytes);
 
-  MATMUX_DEVICE int own_row(int round) const { return round * kSwizzleRows + int(thread_ / 8); }
   MATMUX_DEVICE int own_scale(int round) const { return round * kThreads + int(thread_); }
 
   /// What lies beyond K is filled with zeros.
-  template <class Rows>
-  MATMUX_DEVICE void copy_rows(const Rows& rows, int height, int k_block, int in_stage) const {
-    const int offset = k_block * kBlockBytes + int(thread_ % 8) * 16;
-    const int bytes = max(min(p_.k * kElementBytes - offset, 16), 0);
-    const char* from = static_cast<const char*>(p_.gathered.data) + (bytes > 0 ? offset : 0);
-    const u32 pitch = u32(p_.gathered.row_stride) * kElementBytes;
-    const u32 to = (G.tiling.swap ? pipeline_.cols(in_stage) : pipeline_.rows(in_stage)) + (thread_ ^ thread_ / 8) * 16;
+  MATMUX_DEVICE void copy_rows(const u32 (&rows)[kRounds], u32 k_block) const {
+    const int chunks_left = p_.k / kChunkElements - int(k_block * 8 + thread_ % 8);
 #pragma unroll
-    for (int i = 0; i < kRounds; ++i) {
-      u32 pair = rows[i / 2];
-      asm volatile("" : "+r"(pair));  // Otherwise the compiler keeps every row's address through the loop.
-      asm volatile("{ .reg .pred p; setp.lt.s32 p, %3, %4; @p cp.async.cg.shared.global [%0], [%1], 16, %2; }" ::"r"(
-                       to + i * kSwizzleRows * kBlockBytes),
-                   "l"(from + u64{i % 2 == 0 ? pair & 0xffff : pair >> 16} * pitch), "r"(bytes), "r"(own_row(i)), "r"(height)
-                   : "memory");
+    for (int i = 0; i < kRounds * G.k_blocks; ++i) {
+      const int round = i / G.k_blocks, block = i % G.k_blocks;
+      const u32 to =
+          (G.tiling.swap ? pipeline_.cols(block) : pipeline_.rows(block)) + (thread_ ^ thread_ / 8) * 16;
+      asm volatile(
+          "{ .reg .pred zeros; setp.le.s32 zeros, %2, %3; cp.async.cg.shared.global [%0], [%1], 16, zeros; "
+          "}" ::"r"(to + round * kSwizzleRows * kBlockBytes),
+          "l"(static_cast<const uint4*>(p_.rows_of_a.data) + (rows[round] + k_block * 8) + block * 8),
+          "r"(chunks_left), "r"(block * 8)
+          : "memory");
     }
   }
 
-  template <class Rows>
-  MATMUX_DEVICE void copy_scales(const Rows& rows, int height, int k_block, int in_stage) const {
-    const int k = min(k_block * kBlockBytes / kElementBytes / kScaleBlock, p_.last_scale_block);
+  /// A token's scales are contiguous.
+  MATMUX_DEVICE void copy_scales(const u32 (&scales)[kScaleRounds], int k_block, int in_stage) const {
+    const u32 k = min(k_block, p_.last_scale_block);
 #pragma unroll
     for (int i = 0; i < kScaleRounds; ++i) {
-      if (own_scale(i) < height) {
-        asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(pipeline_.scales(in_stage) + own_scale(i))),
-                     "l"(p_.scales.a.at<const float>(rows[i], k))
+      if (own_scale(i) < G.tiling.m) {
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(
+                         shared_address(pipeline_.scales(in_stage) + own_scale(i))),
+                     "l"(static_cast<const float*>(p_.scales.a.data) + (scales[i] + k))
                      : "memory");
       }
     }

@@ -55,6 +55,7 @@ class RowStore {
   }
 
   MATMUX_DEVICE void send(int /*index*/) const {}
+  MATMUX_DEVICE void send_all() const {}
   MATMUX_DEVICE void finish() const {}
 
  private:

@@ -59,8 +59,9 @@ class StagedStore {
 #pragma unroll
       for (int subtile = 0; subtile < kSubtiles; ++subtile) {
         const Index at = subtile_corner({part.m, part.n}, subtile);
-        tma_load(buffer(subtile), p_.residual_subtiles, corner<kGrouping>(at.col, at.row, min(part.group.c, p_.last_of_residual)), residual_barrier(consumer_),
-                 l2_policy(false));
+        tma_load(buffer(subtile), p_.residual_subtiles,
+                 corner<kGrouping>(at.col, at.row, min(part.group.c, p_.last_of_residual)),
+                 residual_barrier(consumer_), l2_policy(false));
       }
     }
     __syncwarp();
@@ -85,11 +86,16 @@ class StagedStore {
   }
 
   MATMUX_DEVICE void send(int index) const {
-    if (has_unsent_) request_stores(unsent_corner_, unsent_matrix_, kSubtiles - kSends, index, index + 1);
+    if (has_unsent_) request_stores(unsent_, kSubtiles - kSends, index, index + 1);
   }
 
-  MATMUX_DEVICE void finish() const {
-    if (kSends > 0 && has_unsent_) request_stores(unsent_corner_, unsent_matrix_, kSubtiles - kSends, 0, kSends);
+  MATMUX_DEVICE void send_all() {
+    if (kSends > 0 && has_unsent_) request_stores(unsent_, kSubtiles - kSends, 0, kSends);
+    has_unsent_ = false;
+  }
+
+  MATMUX_DEVICE void finish() {
+    send_all();
     drain();
   }
 
@@ -115,6 +121,10 @@ class StagedStore {
   static constexpr bool kLoadsEarly = AnyEpilogue::specialization == Specialization::full &&
                                       G.consumer_registers() - G.registers_needed() >= 8;
   using Results = float[kOutTiles][kOutCols / 2];
+
+  struct Destination {
+    int m, n, m_end, matrix;
+  };
 
   static MATMUX_DEVICE bool is_leader() { return threadIdx.x % kWarpgroup == 0; }
   static MATMUX_DEVICE int table_col(int turn) { return turn * kWarpgroup + int(threadIdx.x % kWarpgroup); }
@@ -278,10 +288,7 @@ class StagedStore {
   }
 
   MATMUX_DEVICE void store(Results& y, const Tile& part) {
-    const Index origin{part.m, part.n};
-    const int matrix = batches_rows(kGrouping) ? part.group.c : 0;
-    // TMA stops at the end of c, but not at the end of a group.
-    const bool is_ragged = lists_tiles(kGrouping) && part.m + (kSwap ? G.cols : kOutTiles * kMmaRows) > part.m_end;
+    const Destination to{part.m, part.n, part.m_end, batches_rows(kGrouping) ? part.group.c : 0};
 #pragma unroll
     for (int first = 0; first < kSubtiles; first += kBuffered) {
       const int count = min(int{kBuffered}, kSubtiles - first);
@@ -293,43 +300,26 @@ class StagedStore {
       for (int i = 0; i < count; ++i) stage(values_of(y, first + i), buffer(i));
       fence_proxy_async();
       sync();
-      if (is_ragged) {
-        copy_out(part, first, count);
-      } else if (first < kSubtiles - kSends) {
-        request_stores(origin, matrix, first, 0, count);
-      }
+      if (first < kSubtiles - kSends) request_stores(to, first, 0, count);
     }
-    unsent_corner_ = origin;
-    unsent_matrix_ = matrix;
-    has_unsent_ = !is_ragged;
-    if (kHasResidual && is_ragged) sync();  // The next residual comes into the same buffer.
-  }
-
-  /// Writes the rows that exist of the `count` subtiles in the buffer, with ordinary stores of 16 bytes.
-  MATMUX_DEVICE void copy_out(const Tile& part, int first, int count) const {
-    constexpr u32 across = kPitch / 16;
-#pragma unroll 1
-    for (int i = 0; i < count; ++i) {
-      const Index at = subtile_corner({part.m, part.n}, first + i);
-      const int rows = min(kSwap ? int{kSubtileCols} : int{kMmaRows}, part.m_end - int(at.row));
-#pragma unroll 2
-      for (int chunk = threadIdx.x % kWarpgroup; chunk < rows * int{across}; chunk += kWarpgroup) {
-        const i64 col = at.col + u32(chunk) % across * (16 / kOutSize);
-        simt::store_if(col < part.n_end,
-                       p_.epilogue.c.at(epilogue_.ops().out, at.row + u32(chunk) / across, col, part.group.c),
-                       *static_cast<const uint4*>(__cvta_shared_to_generic(buffer(i) + swizzle(chunk * 16))));
-      }
-    }
-    __syncwarp();
+    unsent_ = to;
+    has_unsent_ = true;
   }
 
   /// Places `begin` to `end` of the buffer, which starts with subtile `first`.
-  MATMUX_DEVICE void request_stores(Index origin, int matrix, int first, int begin, int end) const {
+  MATMUX_DEVICE void request_stores(const Destination& to, int first, int begin, int end) const {
     if (is_leader()) {
 #pragma unroll
       for (int i = begin; i < end; ++i) {
-        const Index at = subtile_corner(origin, first + i);
-        tma_store(p_.c_subtiles, corner<kGrouping>(at.col, at.row, matrix), buffer(i));
+        const Index at = subtile_corner({to.m, to.n}, first + i);
+        const auto place = corner<kGrouping>(at.col, at.row, to.matrix);
+        if constexpr (lists_tiles(kGrouping)) {
+          constexpr int height = kSwap ? kSubtileCols : kMmaRows;
+          const int rows = min(to.m_end - int(at.row), int{height});
+          if (rows > 0) tma_store_ragged<height>(p_.c_subtiles, place, rows, buffer(i));
+        } else {
+          tma_store(p_.c_subtiles, place, buffer(i));
+        }
       }
       tma_store_commit();
     }
@@ -400,8 +390,7 @@ class StagedStore {
   u32 consumer_;
   u32 residual_phase_ = 0;
   bool has_unsent_ = false;
-  Index unsent_corner_;
-  int unsent_matrix_;
+  Destination unsent_;
   Column rows_[2 * G.mma_tiles], cols_[kColsAThread];
 };
 

@@ -62,7 +62,7 @@ struct Params {
   GroupParams groups;
   /// The last matrix that each tensor map has. It is 0 for an operand that every group shares.
   int last_of_a, last_of_b, last_of_residual;
-  Strided<const void> gathered;  ///< a, where its rows are gathered, which TMA cannot do
+  Strided<const void> rows_of_a;  ///< where TMA does not load them
   int k;
 };
 

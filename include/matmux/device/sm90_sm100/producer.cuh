@@ -17,7 +17,7 @@ class Producer {
   /// One thread calls this before anything else, since the first load cannot start without the maps.
   static MATMUX_DEVICE void prefetch_tensormaps(const Params& params) {
     if constexpr (!kIsPacked) prefetch_tensormap(params.b.whole);
-    if constexpr (!kGathers) prefetch_tensormap(params.a.whole);
+    if constexpr (kLoadsA) prefetch_tensormap(params.a.whole);
   }
 
   /// Loads all of a scheduler's tiles.
@@ -52,7 +52,7 @@ class Producer {
         pipeline_.wait_until_empty();
         request_b(pipeline_, loaders, step);
       }
-      if constexpr (!kGathers) request_a(loaders, step);
+      if constexpr (kLoadsA) request_a(loaders, step);
     }
   }
 
@@ -76,12 +76,13 @@ class Producer {
   static constexpr bool kDecodes = G.loop.decodes_b();
   static constexpr bool kIsPacked = G.loop.b.packing.is_packed();
   static constexpr Grouping kGrouping = G.loop.grouping;
-  static constexpr bool kGathers = kGrouping == Grouping::gathered;  // then RowGatherer brings a
+  static constexpr bool kLoadsA = G.loop.loads_a_by_tma();
   // Each half of b comes in so many requests a stage, of so much K.
   static constexpr int kRequestsOfB = kDecodes ? G.k_units() : G.k_blocks;
   static constexpr int kDepthOfB = kDecodes ? kUnitDepth : kBlockDepth;
 
-  /// Where b has two halves, its loader runs twice: for the gates, and for the ups, which lie c's width further on.
+  /// Where b has two halves, its loader runs twice: for the gates, and for the ups, which lie c's width
+  /// further on.
   struct Loaders {
     OperandLoader<G.loop.a.layout, G.tiling.m, Place::kN, kGrouping> a;
     conditional_t<kIsPacked, PackedLoader<G.unit_bytes(), Place::kM>,
@@ -104,7 +105,8 @@ class Producer {
     const Group& of = tile.group;
     constexpr bool is_grouped = kGrouping != Grouping::none;
     return {{p_.a, is_grouped ? min(of.a, p_.last_of_a) : 0, tile.m, p_.box_m, extent, Place::n()},
-            {source_of_b(), is_grouped ? min(of.b, p_.last_of_b) : 0, tile.n, p_.box_n / kHalves, tile.n_end, Place::m()},
+            {source_of_b(), is_grouped ? min(of.b, p_.last_of_b) : 0, tile.n, p_.box_n / kHalves, tile.n_end,
+             Place::m()},
             tile.n_end};
   }
 
@@ -142,7 +144,7 @@ class Producer {
 
   /// b is always requested before a, so this tells the barrier how many bytes the whole stage has.
   MATMUX_DEVICE void request_b(const Pipeline<G>& stage, const Loaders& loaders, int step) const {
-    int bytes = kGathers ? 0 : G.k_blocks * loaders.a.arriving_bytes(0);
+    int bytes = !kLoadsA ? 0 : G.k_blocks * loaders.a.arriving_bytes(0);
 #pragma unroll
     for (int i = 0; i < kRequestsOfB; ++i)
       bytes += kHalves * loaders.b.arriving_bytes((step * kRequestsOfB + i) * kDepthOfB);

@@ -1,6 +1,7 @@
 // Brings group and block scales from global memory into the pipeline's stages.
 #pragma once
 
+#include "matmux/device/common/quantize.hpp"
 #include "matmux/device/sm90_sm100/pipeline.cuh"
 #include "matmux/device/sm90_sm100/tile_scheduler.cuh"
 #include "matmux/device/sm90_sm100/tma.cuh"
@@ -30,7 +31,8 @@ class ScaleLoader {
     const int line = lane() % kLanesATurn * kGranule;
     const int n = tile.n + (line < half ? line : line - half);
     const bool has_b = p_.scales.b.data != nullptr && line < width && n < tile.n_end;
-    const float* of_b = p_.scales.b.at<const float>((n + (line < half ? 0 : tile.n_end)) / kScaleBlock, 0, tile.group.b);
+    const float* of_b =
+        p_.scales.b.at<const float>((n + (line < half ? 0 : tile.n_end)) / kScaleBlock, 0, tile.group.b);
     const int height = !kLoadsRows ? 0 : max(min(int{G.tiling.m}, tile.m_end - tile.m), 0);
     const int in_bulk = p_.copies_scales_in_bulk ? height / 4 * 4 : 0;
 
@@ -46,7 +48,9 @@ class ScaleLoader {
           granules[block] =
               has_b ? of_b[k_of(step + lane() / kLanesATurn * warps, block) * p_.scales.b.col_stride] : 1;
       }
-      if (in_bulk < height) {
+      if constexpr (G.loop.quantizes_a()) {
+        wait_and_quantize(tile, step);
+      } else if (in_bulk < height) {
         wait_and_copy(tile, in_bulk, height, step);
       } else {
         pipeline_.wait_until_empty();
@@ -64,8 +68,8 @@ class ScaleLoader {
 
  private:
   static constexpr int kWarps = G.scale_warps();
-  /// Gathered rows bring their own scales, and a decoding consumer reads only those of b.
-  static constexpr bool kLoadsRows = G.gather_warps() == 0 && !G.loop.decodes_b();
+  /// Rows that TMA does not load bring their own scales, and a decoding consumer reads only those of b.
+  static constexpr bool kLoadsRows = G.loop.loads_a_by_tma() && !G.loop.decodes_b();
   static constexpr int kRowsALane = ceil_div(G.tiling.m, 32);
   static constexpr int kGranule = G.scale_granule();
   static constexpr int kBlockDepth = G.block_depth();
@@ -100,12 +104,47 @@ class ScaleLoader {
     }
   }
 
+  /// A pair's one row, four values to a lane. It is the first of its tile, which the swizzle leaves in order.
+  MATMUX_DEVICE void wait_and_quantize(const Tile& tile, int step) const {
+    using Wide = Element<G.loop.wide_a>;
+    using Narrow = Element<G.loop.a.type>;
+    Vec<4, Wide> loaded[G.k_blocks] = {};
+#pragma unroll
+    for (int block = 0; block < G.k_blocks; ++block) {
+      const int k = (step * G.k_blocks + block) * kScaleBlock + 4 * int(lane());
+      if (k < p_.k)
+        loaded[block] =
+            *reinterpret_cast<const Vec<4, Wide>*>(p_.rows_of_a.at<const Wide>(0, 0, tile.group.a) + k);
+    }
+    Vec<4, Narrow> values[G.k_blocks];
+    float scales[G.k_blocks];
+#pragma unroll
+    for (int block = 0; block < G.k_blocks; ++block) {
+      float peak = 0;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) peak = raise_peak(peak, to_float(loaded[block][i]), G.loop.a.type);
+      scales[block] =
+          scale_for(__uint_as_float(__reduce_max_sync(~0U, __float_as_uint(peak))), G.loop.a.type);
+      const float inverse = __frcp_rn(scales[block]);
+      Vec<4> scaled;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) scaled[i] = to_float(loaded[block][i]) * inverse;
+      values[block] = rounded<Narrow>(scaled);
+    }
+    pipeline_.wait_until_empty();
+#pragma unroll
+    for (int block = 0; block < G.k_blocks; ++block) {
+      static_cast<Vec<4, Narrow>*>(__cvta_shared_to_generic(pipeline_.cols(block)))[lane()] = values[block];
+      if (lane() == 0) *pipeline_.scales(block) = scales[block];
+    }
+    fence_proxy_async();
+  }
+
   MATMUX_DEVICE void request(const Tile& tile, int rows, int step) const {
     pipeline_.full().expect(G.k_blocks * rows * 4);
 #pragma unroll
     for (int block = 0; block < G.k_blocks; ++block) {
-      const float* from =
-          p_.scales.a.at<const float>(0, k_of(step, block), tile.group.a) + tile.m;
+      const float* from = p_.scales.a.at<const float>(0, k_of(step, block), tile.group.a) + tile.m;
       bulk_load(shared_address(pipeline_.scales(block)), from, rows * 4, pipeline_.full());
     }
   }

@@ -37,31 +37,53 @@ MATMUX_DEVICE auto corner(int inner, int outer, int matrix) {
   }
 }
 
-#define MATMUX_TMA(Corner, dimensions, coordinates, matrix) \
-  MATMUX_DEVICE void tma_load(u32 to, const TensorMap& map, Corner at, Mbarrier full, u64 policy) { \
-    asm volatile("cp.async.bulk.tensor." dimensions ".shared::cluster.global.mbarrier::complete_tx::bytes" \
-                 ".L2::cache_hint [%4], [%0, " coordinates "], [%5], %6;" ::"l"(&map), "r"(at.inner), "r"(at.outer), \
-                 "r"(matrix), "r"(to), "r"(full.address), "l"(policy) : "memory"); \
-  } \
-  MATMUX_DEVICE void tma_multicast(u32 to, const TensorMap& map, Corner at, Mbarrier full, u16 ranks, u64 policy) { \
-    asm volatile("cp.async.bulk.tensor." dimensions ".shared::cluster.global.mbarrier::complete_tx::bytes" \
-                 ".multicast::cluster.L2::cache_hint [%4], [%0, " coordinates "], [%5], %6, %7;" ::"l"(&map), \
-                 "r"(at.inner), "r"(at.outer), "r"(matrix), "r"(to), "r"(full.address), "h"(ranks), "l"(policy) : "memory"); \
-  } \
-  MATMUX_DEVICE void tma_prefetch(const TensorMap& map, Corner at, u64 policy) { \
-    asm volatile("cp.async.bulk.prefetch.tensor." dimensions ".L2.global.L2::cache_hint [%0, " coordinates "], %4;" \
-                 ::"l"(&map), "r"(at.inner), "r"(at.outer), "r"(matrix), "l"(policy) : "memory"); \
-  } \
-  MATMUX_DEVICE void tma_store(const TensorMap& map, Corner at, u32 from) { \
-    asm volatile("cp.async.bulk.tensor." dimensions ".global.shared::cta.bulk_group [%0, " coordinates "], [%4];" \
-                 ::"l"(&map), "r"(at.inner), "r"(at.outer), "r"(matrix), "r"(from) : "memory"); \
+#define MATMUX_TMA(Corner, dimensions, coordinates, matrix)                                                \
+  MATMUX_DEVICE void tma_load(u32 to, const TensorMap& map, Corner at, Mbarrier full, u64 policy) {        \
+    asm volatile("cp.async.bulk.tensor." dimensions                                                        \
+                 ".shared::cluster.global.mbarrier::complete_tx::bytes"                                    \
+                 ".L2::cache_hint [%4], [%0, " coordinates "], [%5], %6;" ::"l"(&map),                     \
+                 "r"(at.inner), "r"(at.outer), "r"(matrix), "r"(to), "r"(full.address), "l"(policy)        \
+                 : "memory");                                                                              \
+  }                                                                                                        \
+  MATMUX_DEVICE void tma_multicast(u32 to, const TensorMap& map, Corner at, Mbarrier full, u16 ranks,      \
+                                   u64 policy) {                                                           \
+    asm volatile(                                                                                          \
+        "cp.async.bulk.tensor." dimensions                                                                 \
+        ".shared::cluster.global.mbarrier::complete_tx::bytes"                                             \
+        ".multicast::cluster.L2::cache_hint [%4], [%0, " coordinates "], [%5], %6, %7;" ::"l"(&map),       \
+        "r"(at.inner), "r"(at.outer), "r"(matrix), "r"(to), "r"(full.address), "h"(ranks), "l"(policy)     \
+        : "memory");                                                                                       \
+  }                                                                                                        \
+  MATMUX_DEVICE void tma_prefetch(const TensorMap& map, Corner at, u64 policy) {                           \
+    asm volatile("cp.async.bulk.prefetch.tensor." dimensions ".L2.global.L2::cache_hint [%0, " coordinates \
+                 "], %4;" ::"l"(&map),                                                                     \
+                 "r"(at.inner), "r"(at.outer), "r"(matrix), "l"(policy)                                    \
+                 : "memory");                                                                              \
+  }                                                                                                        \
+  MATMUX_DEVICE void tma_store(const TensorMap& map, Corner at, u32 from) {                                \
+    asm volatile("cp.async.bulk.tensor." dimensions ".global.shared::cta.bulk_group [%0, " coordinates     \
+                 "], [%4];" ::"l"(&map),                                                                   \
+                 "r"(at.inner), "r"(at.outer), "r"(matrix), "r"(from)                                      \
+                 : "memory");                                                                              \
   }
 
-// tma_multicast writes the box, and signals the barrier, at the same addresses in each block of the mask `ranks`.
-// tma_prefetch brings a box as far as L2.
+// tma_multicast writes the box, and signals the barrier, at the same addresses in each block of the mask
+// `ranks`. tma_prefetch brings a box as far as L2.
 MATMUX_TMA(Corner2, "2d", "{%1, %2}", 0)
 MATMUX_TMA(Corner3, "3d", "{%1, %2, %3}", at.matrix)
 #undef MATMUX_TMA
+
+/// Stores only the first `rows` of a box that is `kHeight` high. TMA clips a box at the end of a dimension,
+/// so this map has one that is just a box high, and the box starts so far down it that only `rows` are left.
+/// The next dimension has the same stride, and brings the address back to `at`. The map starts kHeight rows
+/// before the matrix.
+template <int kHeight>
+MATMUX_DEVICE void tma_store_ragged(const TensorMap& map, Corner3 at, int rows, u32 from) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(&map),
+      "r"(at.inner), "r"(kHeight - rows), "r"(at.outer + rows), "r"(at.matrix), "r"(from)
+      : "memory");
+}
 
 /// Each thread that wrote a box with ordinary stores calls this before the barrier that precedes tma_store.
 MATMUX_DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -61,6 +61,23 @@ std::string_view shape_refusal(const Tiling& t, DType input) {
   return t.blocks_per_sm == 1 || t.blocks_per_sm == 2 ? "" : "an SM takes one or two blocks";
 }
 
+std::string_view decoding_refusal(const Tiling& t, const Problem& p) {
+  if (!t.swap || t.turns)
+    return "b is decoded into wgmma's rows, so the tiling must swap, and cannot take turns";
+  if (p.a.layout != Layout::k_major || p.b.layout != Layout::k_major)
+    return "both operands must be K-major where b is decoded";
+  if (p.a.block_scaled || (p.b.block_scaled && p.a.type != DType::bf16))
+    return "where b is decoded, only it may have block scales, and only BF16 has the range for them";
+  if (t.slices < 1 || t.slices > kMaxConsumers) return "a block has at most four consumer warpgroups";
+  const Geometry g(t, p.mainloop());
+  if (g.consumers > kMaxConsumers) return "a block has at most four consumer warpgroups";
+  if (g.k_blocks % (size_of(p.a.type) * t.slices) != 0 || g.chunks() % 2 != 0)
+    return "each slice of a stage must be whole units of 128 along K, and an even number of chunks";
+  if (p.has_halves() && p.b.packing.is_packed() && p.c_cols() % kUnitRows != 0)
+    return "the second half of b starts inside a unit";
+  return {};
+}
+
 std::string_view grouping_refusal(const Tiling& t, const Problem& p) {
   if (p.grouping == Grouping::gathered) {
     if (t.m > 160 || (t.m > 96 && Geometry(t, p.mainloop()).consumers > 2))
@@ -119,8 +136,6 @@ int clusters_per_wave(const Geometry& g, const Device& device) {
 
 double estimate_us(const Config& config, const Schedule& schedule, double tail_us, const Problem& p,
                    const Device& device) {
-  if (p.mainloop().decodes_b() || p.grouping != Grouping::none)
-    return decoding_estimate_us(config, schedule, tail_us, p, device);
   const Tiling& t = config.tiling;
   const Geometry g(t, p.mainloop());
   const std::int64_t cluster_tiles = ceil_div(p.m, t.m * t.cluster_m) *

@@ -29,11 +29,6 @@ inline int box_unit_of_b(const Problem& p) {
   return p.mainloop().decodes_b() ? kUnitRows : p.b.layout == Layout::mn_major ? kChunkLines : kSwizzleRows;
 }
 
-// For a b that is decoded in registers. common_refusal() and estimate_us() turn to these.
-std::string_view decoding_refusal(const Tiling& t, const Problem& p);
-double decoding_estimate_us(const Config& config, const Schedule& schedule, double tail_us, const Problem& p,
-                            const Device& device);
-
 /// Every tiling of both families adds K's products in the same order, unless it splits K.
 std::string_view invariance_refusal(const Config& config, const Problem& p);
 
@@ -44,9 +39,13 @@ int clusters_per_wave(const Geometry& g, const Device& device);
 double estimate_us(const Config& config, const Schedule& schedule, double tail_us, const Problem& p,
                    const Device& device);
 
+/// Decoded weights and groups have a cost model of their own, which takes the place of all of estimate_us().
+inline bool is_decoded_or_grouped(const Problem& p) { return p.mainloop().decodes_b() || p.grouping != Grouping::none; }
+double decoded_or_grouped_us(const Config& config, const Schedule& schedule, const Problem& p, const Device& device);
+
 /// The sums in a tile, in thousands.
 inline double tile_kilo_elements(const Tiling& t, const Schedule& schedule, const Problem& p) {
-  return double(t.swap || t.split_k == 1 ? min<std::int64_t>(t.m, std::int64_t(likely_group_rows(p) + 0.5))
+  return double(t.swap || t.split_k == 1 ? min<std::int64_t>(t.m, p.m)
                                          : t.m) *
          schedule.box_n / 1e3;
 }

@@ -142,6 +142,7 @@ Schedule schedule(const Config& config, const Problem& p, const Device& device) 
 }
 
 double estimate(const Config& config, const Schedule& s, const Problem& p, const Device& device) {
+  if (is_decoded_or_grouped(p)) return decoded_or_grouped_us(config, s, p, device);
   const double sums = tile_kilo_elements(config.tiling, s, p);
   const PersistentGeometry g(config.tiling, p.mainloop(), fastest_store(p));
   if (g.store == Store::rows)

@@ -126,6 +126,7 @@ Schedule schedule(const Config& config, const Problem& p, const Device& device) 
 }
 
 double estimate(const Config& config, const Schedule& s, const Problem& p, const Device& device) {
+  if (is_decoded_or_grouped(p)) return decoded_or_grouped_us(config, s, p, device);
   const double sums = tile_kilo_elements(config.tiling, s, p);
   const double store_us = 1 + (p.ops.vectorized ? 0.075 : 0.18) * sums;
   const double reduce_us = config.tiling.split_k > 1 ? 0.37 + 0.11 * sums : 0;

@@ -95,6 +95,21 @@ TEST_P(Grouped, ABatchMayShareEitherOperand) {
   }
 }
 
+TEST_P(Grouped, EachLosslessExpertHasItsOwnExceptions) {
+  // One huge weight makes exceptions of all its neighbours, too many for their unit's header.
+  constexpr int64_t size = 512;
+  const MirroredMatrix wide = matrix(DType::bf16, 2 * size, size,
+                                     [](int64_t n, int64_t k) { return n == size && k == 0 ? 0x1p20F : 1; });
+  const PackedWeight packed = pack(as_batch(wide.device(), 2), Format::lossless, context());
+  ASSERT_TRUE(packed.view.is_packed());
+  const MirroredMatrix ones = filled(DType::bf16, 1, size, 1);
+  MirroredMatrix c(context(), DType::f32, 2, size);
+  matmul(as_batch(c.device(), 2), ones.device(), packed.transposed(), context());
+  c.download();
+  EXPECT_EQ(element(c.host(), 0, 0), size);
+  EXPECT_EQ(element(c.host(), 1, 0), 0x1p20 + size - 1);
+}
+
 TEST_P(Grouped, PaddingIdsContributeNothing) {
   for (const std::optional<bool> sorts : {std::optional<bool>(), {true}}) {
     const MoeOptions options{.activation = Activation::none, .sorts = sorts};

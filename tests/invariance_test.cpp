@@ -112,6 +112,17 @@ TEST_P(Invariance, OfEveryConfigThatIsAllowed) {
   }
 }
 
+TEST(BatchInvariance, ABatchSumsAsOneMatrixDoesAndMayBeUnaligned) {
+  const Device& h100 = target("h100");
+  Problem packed = Problem::packed(16, 4096, 4096, DType::bf16, DType::bf16).with(packing_of(Format::int4));
+  Problem unaligned = Problem::packed(64, 256, 100, DType::bf16, {}, true);
+  packed.batch_invariant = unaligned.batch_invariant = true;
+  EXPECT_EQ(plan(packed.grouped(Grouping::batched, 2), h100).schedule.split_depth,
+            plan(packed, h100).schedule.split_depth);
+  for (const Grouping grouping : {Grouping::batched, Grouping::offsets})
+    EXPECT_EQ(plan(unaligned.grouped(grouping, 4), h100).config.family, Family::sm80_general);
+}
+
 TEST(BatchInvariance, IsRefusedByNameWhereNoFamilyKeepsIt) {
   Problem problem = Problem::packed(16, 4096, 4096, DType::bf16, DType::bf16);
   problem.batch_invariant = true;

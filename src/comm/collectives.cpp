@@ -96,6 +96,7 @@ void all_reduce(const View& c, const ConstView& x, Communicator& communicator,
     fail(ErrorKind::argument, "{}: {} needs an even number of columns, but x has {}", operation,
          name_of(options.activation), x.cols);
   result.require_shape(x.rows, x.cols / halves);
+  result.require_batch(1);
 
   // The epilogue is validated as that of a product with K = 0.
   const ConstView a{nullptr, DType::f32, x.rows, 0};

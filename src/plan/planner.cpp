@@ -105,7 +105,13 @@ class Planner {
   [[nodiscard]] std::string_view find_invariant_backend() const {
     Problem typical = problem_;
     typical.m = 64;
-    typical.a.layout = Layout::k_major;
+    Config repacking;
+    repacking.repack = true;
+    const bool can_repack_a = grouping_refusal(repacking).empty();
+    if (can_repack_a) typical.a.layout = Layout::k_major;
+    // One row counts as aligned whatever its length, but several rows of that length would not.
+    if (!can_repack_a && typical.k * size_of(typical.a.type) % 16 != 0)
+      typical.a.layout = Layout::k_major_unaligned;
     for (Config config : catalogue(device_, typical.mainloop())) {
       config.repack = typical.b.layout != Layout::k_major && typical.grouping == Grouping::none &&
                       !reads_any_layout(device_);

@@ -40,14 +40,15 @@ double estimate_us(const Config& config, const Schedule& schedule, double tail_u
                    const Device& device);
 
 /// Decoded weights and groups have a cost model of their own, which takes the place of all of estimate_us().
-inline bool is_decoded_or_grouped(const Problem& p) { return p.mainloop().decodes_b() || p.grouping != Grouping::none; }
-double decoded_or_grouped_us(const Config& config, const Schedule& schedule, const Problem& p, const Device& device);
+inline bool is_decoded_or_grouped(const Problem& p) {
+  return p.mainloop().decodes_b() || p.grouping != Grouping::none;
+}
+double decoded_or_grouped_us(const Config& config, const Schedule& schedule, const Problem& p,
+                             const Device& device);
 
 /// The sums in a tile, in thousands.
 inline double tile_kilo_elements(const Tiling& t, const Schedule& schedule, const Problem& p) {
-  return double(t.swap || t.split_k == 1 ? min<std::int64_t>(t.m, p.m)
-                                         : t.m) *
-         schedule.box_n / 1e3;
+  return double(t.swap || t.split_k == 1 ? min<std::int64_t>(t.m, p.m) : t.m) * schedule.box_n / 1e3;
 }
 
 }  // namespace matmux::sm90

@@ -1,5 +1,6 @@
-// Hopper's cost model for weights that are decoded in registers, and for groups. What sets them apart from dense
-// products is that an SM's instructions can be the limit, and that the number of tiles is a matter of chance.
+// Hopper's cost model for weights that are decoded in registers, and for groups. What sets them apart from
+// dense products is that an SM's instructions can be the limit, and that the number of tiles is a matter of
+// chance.
 #include <algorithm>
 #include <cmath>
 
@@ -9,37 +10,41 @@
 namespace matmux::sm90 {
 namespace {
 
-// The constants are a least-squares fit to timings of every config, on dense layers and experts of a dozen models.
+// The constants are a least-squares fit to timings of every config, on dense layers and experts of a dozen
+// models.
 constexpr double kClocksPerUs = 1700;
 constexpr double kInt4Clocks = 130;  ///< to decode a unit, as are the next four
 constexpr double kFp4Clocks = 200;
 constexpr double kLosslessClocks = 150;
 constexpr double kByteClocks = 250;
 constexpr double kInt4ToFp8Clocks = 200;
-constexpr double kStageClocks = 50;       ///< of each warpgroup's barriers and addresses
-constexpr double kDecodeOverlap = 1.5;    ///< How sharply the longer of decoding and multiplying wins.
-constexpr double kChunkLatency = 60;      ///< the clocks that a lone warpgroup idles between two chunks
-constexpr double kNarrowWgmmaClocks = 60;  ///< A narrow wgmma is bound by reading its 64 rows from shared memory.
+constexpr double kStageClocks = 50;     ///< of each warpgroup's barriers and addresses
+constexpr double kDecodeOverlap = 1.5;  ///< How sharply the longer of decoding and multiplying wins.
+constexpr double kChunkLatency = 60;    ///< the clocks that a lone warpgroup idles between two chunks
+constexpr double kNarrowWgmmaClocks =
+    60;  ///< A narrow wgmma is bound by reading its 64 rows from shared memory.
 constexpr double kPromotionClocks = 60;
 constexpr double kSwappedScaleClocks = 0.7;  ///< for each column
 constexpr double kWarpgroupOverlap = 4;
 constexpr double kSmBytesPerUs = 110e3;
 constexpr double kGatheredBytesPerUs = 50e3;
-constexpr double kRoundTripUs = 1.2;  ///< from a stage's release until it is full again
+constexpr double kRoundTripUs = 1.2;     ///< from a stage's release until it is full again
 constexpr double kL2BytesPerUs = 100e6;  ///< not a limit, but the clocks that the traffic's power costs
 constexpr double kTileUs = 0.5;
 constexpr double kTileClocksPerValue = 10;
-constexpr double kBlockUs = 1.5;  ///< from a block's start until its first stage is full
+constexpr double kBlockUs = 1.5;       ///< from a block's start until its first stage is full
 constexpr double kSharedSumUs = 0.05;  ///< for each thousand sums that go through shared memory
 constexpr double kClusterUs = 0.4;
 constexpr double kClusterSumUs = 0.1;
 constexpr double kCrowding = 1.5;  ///< where clusters fit only by sharing SMs
-constexpr double kHiddenShare = 0.4;  ///< what is left of a tile's pauses where another block or warpgroup fills them
+constexpr double kHiddenShare =
+    0.4;  ///< what is left of a tile's pauses where another block or warpgroup fills them
 constexpr double kLaunchUs = 0.5;
 constexpr double kFullSmUs = 0.7;  ///< further, where the next launch cannot start beside this one
 constexpr double kMemoryEfficiency = 0.92;
 constexpr double kLastWaveShare = 0.1;  ///< of a wave's time, during which the memory is not kept busy
-constexpr double kSpareTiles = 0.5;  ///< how many more than the mean the busiest SM gets, where their number is random
+constexpr double kSpareTiles =
+    0.5;  ///< how many more than the mean the busiest SM gets, where their number is random
 constexpr double kMemoryOverlap = 4;
 
 double decoding_clocks(const Mainloop& loop) {
@@ -51,7 +56,8 @@ double decoding_clocks(const Mainloop& loop) {
   }
 }
 
-/// One K step of one block: the clocks that it takes of its SM, and those that it takes if it has the SM to itself.
+/// One K step of one block: the clocks that it takes of its SM, and those that it takes if it has the SM to
+/// itself.
 struct StepClocks {
   double shared, alone;
 };
@@ -62,27 +68,32 @@ StepClocks step_clocks(const Geometry& g) {
   if (g.loop.decodes_b()) {
     const double units = mma_tiles * g.k_units();
     const double tensor = units * size_of(g.loop.a.type) * 2 * g.cols;
-    const double issue = units * (decoding_clocks(g.loop) + (g.promotes ? g.cols : 0)) + kStageClocks * warpgroups;
+    const double issue =
+        units * (decoding_clocks(g.loop) + (g.promotes ? g.cols : 0)) + kStageClocks * warpgroups;
     const double shared = soft_max({tensor, issue}, kDecodeOverlap);
     return {shared, shared / warpgroups + g.chunks() * kChunkLatency};
   }
   const double scales = g.loop.block_scaled() && g.tiling.swap ? kSwappedScaleClocks * g.cols : 0;
   const double tensor = mma_tiles * g.k_blocks * std::max(2.0 * g.cols, kNarrowWgmmaClocks + g.cols);
-  const double pauses = g.promotes ? g.mma_tiles * (kPromotionClocks + g.k_blocks * (g.cols / 2.0 + scales)) : 0;
+  const double pauses =
+      g.promotes ? g.mma_tiles * (kPromotionClocks + g.k_blocks * (g.cols / 2.0 + scales)) : 0;
   return {tensor, g.tiling.turns ? 0 : tensor / warpgroups + pauses + kStageClocks};
 }
 
 }  // namespace
 
-double decoded_or_grouped_us(const Config& config, const Schedule& schedule, const Problem& p, const Device& device) {
+double decoded_or_grouped_us(const Config& config, const Schedule& schedule, const Problem& p,
+                             const Device& device) {
   const Tiling& t = config.tiling;
   const Geometry g(t, p.mainloop());
   const bool is_persistent = t.stages > 0, is_random = lists_tiles(p.grouping);
   const double tile_rows = likely_tile_rows(p, cluster_rows(t));
-  const double clusters = tile_rows * double(ceil_div(p.n, schedule.box_n * t.cluster_n)) * std::max(config.planes, 1);
+  const double clusters =
+      tile_rows * double(ceil_div(p.n, schedule.box_n * t.cluster_n)) * std::max(config.planes, 1);
   const double blocks = clusters * g.cluster_size();
   const double mean_tiles = clusters / clusters_per_wave(g, device);
-  const double tiles = is_random ? std::max(mean_tiles + kSpareTiles, 1.0) : std::ceil(mean_tiles);  // on the busiest SM
+  const double tiles =
+      is_random ? std::max(mean_tiles + kSpareTiles, 1.0) : std::ceil(mean_tiles);  // on the busiest SM
   const double sharers = std::min<double>(tiles, t.blocks_per_sm);
   const double pairs = p.grouping == Grouping::summed_pairs ? double(ceil_div(p.top_k, t.split_k)) : 1;
   const double steps = pairs * double(schedule.split_depth) / double(step_depth(t, p));
@@ -93,27 +104,38 @@ double decoded_or_grouped_us(const Config& config, const Schedule& schedule, con
                             : 1;
   const StepClocks clocks = step_clocks(g);
   const double a_bytes = double(schedule.tma->a_lines) * t.k, b_bytes = g.b_bytes(schedule.box_n);
-  const double step_us = soft_max({filled * clocks.shared / kClocksPerUs, clocks.alone / sharers / kClocksPerUs,
-                                   (a_bytes + b_bytes) / kSmBytesPerUs, g.gather_warps() > 0 ? a_bytes / kGatheredBytesPerUs : 0,
-                                   is_persistent || steps > schedule.stages ? kRoundTripUs / schedule.stages / sharers : 0},
-                                  kWarpgroupOverlap);
+  const double step_us =
+      soft_max({filled * clocks.shared / kClocksPerUs, clocks.alone / sharers / kClocksPerUs,
+                (a_bytes + b_bytes) / kSmBytesPerUs, g.gather_warps() > 0 ? a_bytes / kGatheredBytesPerUs : 0,
+                is_persistent || steps > schedule.stages ? kRoundTripUs / schedule.stages / sharers : 0},
+               kWarpgroupOverlap);
 
   const double sums = std::min<double>(t.m, likely_group_rows(p)) * schedule.box_n / 1e3;
   const bool is_staged = is_persistent && fastest_store(p) != Store::rows;
   const double store_us = kTileUs * pairs + g.mma_tiles * g.cols / 2.0 * kTileClocksPerValue / kClocksPerUs +
-                          (is_staged ? 0 : kSharedSumUs * sums) + (t.split_k > 1 ? kClusterUs + kClusterSumUs * sums : 0);
-  const double pause_us = (store_us + (is_persistent ? 0 : kBlockUs)) * (sharers > 1 || t.turns ? kHiddenShare : 1);
-  const bool is_crowded = t.blocks_per_sm > 1 && g.cluster_size() > 2 &&
-                          clusters > clusters_per_wave(Geometry({.m = t.m, .n = t.n, .k = t.k, .swap = t.swap, .split_k = t.split_k}, g.loop), device);
+                          (is_staged ? 0 : kSharedSumUs * sums) +
+                          (t.split_k > 1 ? kClusterUs + kClusterSumUs * sums : 0);
+  const double pause_us =
+      (store_us + (is_persistent ? 0 : kBlockUs)) * (sharers > 1 || t.turns ? kHiddenShare : 1);
+  const bool is_crowded =
+      t.blocks_per_sm > 1 && g.cluster_size() > 2 &&
+      clusters >
+          clusters_per_wave(
+              Geometry({.m = t.m, .n = t.n, .k = t.k, .swap = t.swap, .split_k = t.split_k}, g.loop), device);
   const double chip_us = tiles * steps * step_us * (is_crowded ? kCrowding : 1) + (tiles - 1) * pause_us +
                          blocks * steps * (a_bytes / t.cluster_n + b_bytes / t.cluster_m) / kL2BytesPerUs;
 
   const double rows = likely_rows(p);
-  const double memory_bytes = (likely_matrices(p) * double(p.n) * bytes_per_element(p.b) + rows * size_of(p.a.type) / double(g.gather_warps() > 0 ? p.top_k : 1)) * double(p.k) +
+  const double memory_bytes = (likely_matrices(p) * double(p.n) * bytes_per_element(p.b) +
+                               rows * size_of(p.a.type) / double(g.gather_warps() > 0 ? p.top_k : 1)) *
+                                  double(p.k) +
                               rows * double(p.c_cols() * size_of(p.ops.out));
-  const double memory_us = memory_bytes / (kMemoryEfficiency * memory_bytes_per_us(device)) * (1 + kLastWaveShare * (tiles - mean_tiles) / mean_tiles);
-  const bool leaves_room = blocks <= device.units && schedule.shared_bytes + kSharedReservedPerBlock <= kSharedPerSm / 2;
-  return kLaunchUs + (leaves_room ? 0 : kFullSmUs) + soft_max({chip_us, memory_us}, kMemoryOverlap) + store_us;
+  const double memory_us = memory_bytes / (kMemoryEfficiency * memory_bytes_per_us(device)) *
+                           (1 + kLastWaveShare * (tiles - mean_tiles) / mean_tiles);
+  const bool leaves_room =
+      blocks <= device.units && schedule.shared_bytes + kSharedReservedPerBlock <= kSharedPerSm / 2;
+  return kLaunchUs + (leaves_room ? 0 : kFullSmUs) + soft_max({chip_us, memory_us}, kMemoryOverlap) +
+         store_us;
 }
 
 }  // namespace matmux::sm90

@@ -54,7 +54,7 @@ std::vector<Tiling> special_catalogue(const Mainloop& loop) {
     add({.m = 8, .n = 192, .k = 256}, {1, 2, 4, 8});
     add({.m = 8, .n = 256, .k = 256}, {1, 2, 4, 8});
     add({.m = 8, .n = 256, .k = loop.decodes_b() ? 256 : 128, .blocks_per_sm = 2}, {1, 2, 4, 8});
-  } else if (loop.grouping != Grouping::none) {
+  } else if (loop.grouping != Grouping::none && !(loop.grouping == Grouping::batched && loop.decodes_b())) {
     for (const int m : {8, 16, 32, 64}) {
       if (!loop.decodes_b()) add({.m = m, .n = 64, .k = 256, .blocks_per_sm = 2});
       add({.m = m, .n = 128, .k = loop.decodes_b() ? 256 : 128, .blocks_per_sm = 2});

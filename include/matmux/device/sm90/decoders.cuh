@@ -19,6 +19,7 @@ struct UnitPlace {
   const u8* data;
   bool was_loaded;      ///< Otherwise it lies beyond N or K, and holds stale bytes or a repeat.
   Vec<2> block_scales;  ///< of rows g and g + 8, for a plain b that has them
+  int matrix;           ///< of a batch of b's
 };
 
 /// Arithmetic on two 16-bit values in a register.
@@ -314,6 +315,7 @@ class LosslessDecoder {
       codes_[1] = load_slot(half_of<P>(unit, 1));
       bases_.load(unit.data);
       exceptions_ = reinterpret_cast<const u32*>(unit.data + kExceptionsOffset);
+      matrix_ = unit.matrix;
       has_exceptions_ = unit.was_loaded && *exceptions_ != 0;
     }
     low_[0] = load_slot(half_of<P>(unit, chunk) + kPlaneBytes);
@@ -341,7 +343,7 @@ class LosslessDecoder {
       high_[i] = lossless::high_bytes(codes_[i / 8][r], i % 2, bases_[0] >> r % 2 * 8 & 0xff);
     }
     if (!has_exceptions_) return;
-    lossless::for_each_exception(exceptions_, b_.tail(), [&](u32 place, u32 bits) {
+    lossless::for_each_exception(exceptions_, b_.matrix(matrix_).tail(), [&](u32 place, u32 bits) {
       const u32 own = place - lane() * 16;
 #pragma unroll
       for (u32 i = 0; i < 16; ++i) high_[i] ^= own == i ? bits : 0;
@@ -352,6 +354,7 @@ class LosslessDecoder {
   Vec<4, u32> codes_[2], low_[2];
   RowBytes<2> bases_;
   const u32* exceptions_;
+  int matrix_;
   bool has_exceptions_;
   u32 high_[16];
 };

@@ -51,6 +51,7 @@ class DecodingConsumer {
       const int in_half = G.halves > 1 && line >= lines / 2 ? line - lines / 2 : line;
       has_lines_[mma_tile] = line < lines && tile.n + in_half < tile.n_end;
     }
+    matrix_ = tile.group.b;
     units_left_ = p_.packed.depth - tile.k_begin * kUnitsPerStage - int(slice_);
   }
 
@@ -144,9 +145,10 @@ class DecodingConsumer {
   MATMUX_DEVICE void load(int i) {
     const Chunk chunk(i);
     const u32 unit = units_[chunk.mma_tile] + chunk.unit * kSlices * pipeline_.unit_stride();
-    decoder_.load({static_cast<const u8*>(__cvta_shared_to_generic(unit)),
-                   has_lines_[chunk.mma_tile] && chunk.unit * kSlices < units_left_, block_scales(chunk)},
-                  chunk.in_unit);
+    decoder_.load(
+        {static_cast<const u8*>(__cvta_shared_to_generic(unit)),
+         has_lines_[chunk.mma_tile] && chunk.unit * kSlices < units_left_, block_scales(chunk), matrix_},
+        chunk.in_unit);
   }
 
   MATMUX_DEVICE Vec<2> block_scales(const Chunk& chunk) const {
@@ -189,6 +191,7 @@ class DecodingConsumer {
   // tile.
   u32 cols_, units_[G.mma_tiles];
   bool has_lines_[G.mma_tiles];
+  int matrix_;
   int units_left_;  ///< along K, from this warpgroup's first in the current stage
 };
 

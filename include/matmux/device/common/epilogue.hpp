@@ -89,7 +89,8 @@ class Epilogue {
             ops().has_bias ? p_.bias.read(ops().bias, 0, n, group.b) : 0};
   }
 
-  /// The column of b behind column `n` of c. Under a gated activation, `half` is 0 for the gate and 1 for the up.
+  /// The column of b behind column `n` of c. Under a gated activation, `half` is 0 for the gate and 1 for the
+  /// up.
   [[nodiscard]] MATMUX_FN i64 column_of_b(i64 n, int half) const {
     return ops().interleaved ? 2 * n + half : n + half * i64{p_.n};
   }
@@ -105,7 +106,8 @@ class Epilogue {
 
   [[nodiscard]] MATMUX_FN float activate(float x, float up) const {
     if (ops().has_limit)
-      return formula::activate(ops().activation, formula::clamp_gate(x, p_.limit), formula::clamp_up(up, p_.limit));
+      return formula::activate(ops().activation, formula::clamp_gate(x, p_.limit),
+                               formula::clamp_up(up, p_.limit));
     return formula::activate(ops().activation, x, up);
   }
 

@@ -12,9 +12,9 @@ namespace matmux {
 /// Group and block scales cover this many elements a side.
 MATMUX_CONSTANT int kScaleBlock = 128;
 
-/// From swiglu on they are gated: half of b's columns are gates and half ups, so c has half as many. swiglu is
-/// silu(gate) * up, and the two geglus have the two gelus in silu's place. swiglu_oai is gpt-oss's:
-/// gate * sigmoid(1.702 gate) * (up + 1).
+/// From swiglu on they are gated: half of b's columns are gates and half ups, so c has half as many. swiglu
+/// is silu(gate) * up, and the two geglus have the two gelus in silu's place. swiglu_oai is gpt-oss's: gate *
+/// sigmoid(1.702 gate) * (up + 1).
 enum class Activation : u8 { none, relu, gelu, gelu_tanh, silu, swiglu, geglu, geglu_tanh, swiglu_oai };
 
 MATMUX_FN constexpr bool is_gated(Activation activation) { return activation >= Activation::swiglu; }

@@ -4,7 +4,8 @@
 
 namespace matmux {
 
-/// A matrix as a kernel sees it, or a batch of them. Strides count elements; the element type is the kernel's to know.
+/// A matrix as a kernel sees it, or a batch of them. Strides count elements; the element type is the kernel's
+/// to know.
 template <class Void>
 struct Strided {
   Void* data;

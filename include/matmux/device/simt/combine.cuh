@@ -37,7 +37,8 @@ struct Combine {
       Vec<kWidth> sum{};
       add(sum, first_choices, col);
 #pragma unroll 1
-      for (u32 slot = kBatch; slot < p.routing.top_k(); ++slot) add<kWidth, 1>(sum, {choice(p, token, slot)}, col);
+      for (u32 slot = kBatch; slot < p.routing.top_k(); ++slot)
+        add<kWidth, 1>(sum, {choice(p, token, slot)}, col);
       return sum;
     }
 
@@ -47,12 +48,14 @@ struct Combine {
 #pragma unroll
       for (int j = 0; j < kCount; ++j) {
         if (choices[j].place >= 0)
-          terms[j] = *reinterpret_cast<const Vec<kWidth, Term>*>(p.terms.at<const Term>(choices[j].place, n + col));
+          terms[j] =
+              *reinterpret_cast<const Vec<kWidth, Term>*>(p.terms.at<const Term>(choices[j].place, n + col));
       }
 #pragma unroll
       for (int i = 0; i < kCount * kWidth; ++i) {
         const Choice& own = choices[i / kWidth];
-        sum[i % kWidth] = fmaf(own.place >= 0 ? own.weight : 0, to_float(terms[i / kWidth][i % kWidth]), sum[i % kWidth]);
+        sum[i % kWidth] =
+            fmaf(own.place >= 0 ? own.weight : 0, to_float(terms[i / kWidth][i % kWidth]), sum[i % kWidth]);
       }
     }
   };
@@ -64,7 +67,8 @@ struct Combine {
     // The places and the weights were complete before the product that this kernel follows began.
     Choice choices[kBatch];
 #pragma unroll
-    for (u32 slot = 0; slot < kBatch; ++slot) choices[slot] = choice(p, min<i64>(token, p.epilogue.m - 1), slot);
+    for (u32 slot = 0; slot < kBatch; ++slot)
+      choices[slot] = choice(p, min<i64>(token, p.epilogue.m - 1), slot);
     griddepcontrol_wait();
     griddepcontrol_launch_dependents();
     if (token >= p.epilogue.m) return;

@@ -42,7 +42,8 @@ struct Reduce {
     for (i64 tile = blockIdx.x; tile < ceil_div(i64{p.epilogue.m}, kReduceRows) * across; tile += gridDim.x) {
       const i64 m = tile / across * kReduceRows;
       const i64 n = tile % across * kReduceCols;
-      writer.write({m, n, int(min<i64>(kReduceRows, p.epilogue.m - m)), int(min<i64>(kReduceCols, width - n)), p.epilogue.n},
+      writer.write({m, n, int(min<i64>(kReduceRows, p.epilogue.m - m)), int(min<i64>(kReduceCols, width - n)),
+                    p.epilogue.n},
                    PlaneSums{p, m, n});
     }
   }

@@ -26,7 +26,8 @@ class BlockScan {
     Values result;
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) {
-      const u32 earlier_warps = __shfl_sync(~0U, warps[i], warp - 1), earlier_lanes = __shfl_up_sync(~0U, in_warp[i], 1);
+      const u32 earlier_warps = __shfl_sync(~0U, warps[i], warp - 1),
+                earlier_lanes = __shfl_up_sync(~0U, in_warp[i], 1);
       result[i] = join(total_[i], join(warp > 0 ? earlier_warps : 0, lane > 0 ? earlier_lanes : 0));
       total_[i] = join(total_[i], __shfl_sync(~0U, warps[i], 31));
     }
@@ -78,8 +79,9 @@ struct ListTiles {
   }
 };
 
-/// A counting sort of the pairs. Every block counts all of them, which is quick, and places only its own share,
-/// so no block waits for another. The order within an expert depends on timing, but no result depends on that.
+/// A counting sort of the pairs. Every block counts all of them, which is quick, and places only its own
+/// share, so no block waits for another. The order within an expert depends on timing, but no result depends
+/// on that.
 struct Route {
   using Params = RouteParams;
   static constexpr int threads = kRouteThreads;  // at most
@@ -89,7 +91,8 @@ struct Route {
   static MATMUX_DEVICE void run(const Params& p, const Hooks& /*none*/) {
     __shared__ u32 earlier[kMostExperts], later[kMostExperts];  // than the start of this block's share
     const Routing& routing = p.routing;
-    for (int expert = threadIdx.x; expert < routing.experts; expert += blockDim.x) earlier[expert] = later[expert] = 0;
+    for (int expert = threadIdx.x; expert < routing.experts; expert += blockDim.x)
+      earlier[expert] = later[expert] = 0;
     __syncthreads();
     griddepcontrol_wait();
     griddepcontrol_launch_dependents();
@@ -136,7 +139,8 @@ struct Route {
     for (int first = 0; first < p.routing.experts; first += blockDim.x) {
       const int expert = first + threadIdx.x;
       const int rows = expert < p.routing.experts ? int(earlier[expert] + later[expert]) : 0;
-      const auto before = scan.before({{p.lists[0].entries_for(rows), p.lists[1].entries_for(rows), u32(rows)}});
+      const auto before =
+          scan.before({{p.lists[0].entries_for(rows), p.lists[1].entries_for(rows), u32(rows)}});
       const int begin = int(before[2]);
       if (rows > 0) earlier[expert] += begin;
 #pragma unroll

@@ -9,11 +9,13 @@
 
 namespace matmux::simt {
 
-/// A rectangle of c that lies within its bounds. Where gates and ups are interleaved, its columns are those of b.
+/// A rectangle of c that lies within its bounds. Where gates and ups are interleaved, its columns are those
+/// of b.
 struct Region {
   i64 m, n;
   int rows, cols;
-  int up = 0;  ///< Where the gates are b's first half, how far to the right of a gate's sum its up's sum lies.
+  int up =
+      0;  ///< Where the gates are b's first half, how far to the right of a gate's sum its up's sum lies.
   Group group{};
 
   /// What exists of the `height` by `width` from (row, col).
@@ -87,7 +89,8 @@ MATMUX_DEVICE void prefetch_inputs(const AnyEpilogue& epilogue, const Region& of
   const int across = ceil_div(region.cols, apart);
 #pragma unroll 1
   for (int i = thread; i < region.rows * across; i += threads) {
-    prefetch(p.residual.at(ops.residual, region.m + i / across, region.n + i % across * apart, region.group.c));
+    prefetch(
+        p.residual.at(ops.residual, region.m + i / across, region.n + i % across * apart, region.group.c));
   }
 }
 
@@ -183,8 +186,8 @@ class RowWriter {
     for (int i = 0; i < kWidth; ++i) {
       const i64 n = region.n + col + i;
       columns.gates[i] = epilogue_.column(epilogue_.column_of_b(n, 0), region.group);
-      columns.ups[i] =
-          epilogue_.is_gated() ? epilogue_.column(epilogue_.column_of_b(n, 1), region.group) : columns.gates[i];
+      columns.ups[i] = epilogue_.is_gated() ? epilogue_.column(epilogue_.column_of_b(n, 1), region.group)
+                                            : columns.gates[i];
     }
     return columns;
   }
@@ -224,8 +227,8 @@ class RowWriter {
   }
 
   template <int kWidth, class Sums, class Sum>
-  MATMUX_DEVICE void read_sums(const Region& region, const Sums& sums, int row, int col, Vec<kWidth, Sum>& gate,
-                               Vec<kWidth, Sum>& up) const {
+  MATMUX_DEVICE void read_sums(const Region& region, const Sums& sums, int row, int col,
+                               Vec<kWidth, Sum>& gate, Vec<kWidth, Sum>& up) const {
     if (epilogue_.ops().interleaved) {
       const Vec<kWidth, Sum> both[] = {sums.template read<kWidth>(row, 2 * col),
                                        sums.template read<kWidth>(row, 2 * col + kWidth)};
@@ -252,7 +255,8 @@ class RowWriter {
   }
 
   template <int kWidth, class Sum>
-  MATMUX_DEVICE void emit(bool is_inside, Index at, int matrix, Vec<kWidth> y, const Vec<kWidth, Sum>& sum) const {
+  MATMUX_DEVICE void emit(bool is_inside, Index at, int matrix, Vec<kWidth> y,
+                          const Vec<kWidth, Sum>& sum) const {
     if constexpr (Hooks::has_map) {
       if (!is_inside) return;
 #pragma unroll

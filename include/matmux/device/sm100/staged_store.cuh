@@ -103,8 +103,8 @@ class StagedStore {
       residual_barrier_.arrive_expect_tx(sums_.turns() * kBoxBytes);
       for (int turn = 0; turn < sums_.turns(); ++turn) {
         const Index corner = box_corner(tile, turn);
-        tma_load(shared_address(box(turn)), p_.residual_subtiles, Corner2{int(corner.col), int(corner.row)}, residual_barrier_,
-                 l2_policy(false));
+        tma_load(shared_address(box(turn)), p_.residual_subtiles, Corner2{int(corner.col), int(corner.row)},
+                 residual_barrier_, l2_policy(false));
       }
     }
     __syncwarp();

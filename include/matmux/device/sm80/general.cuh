@@ -56,7 +56,9 @@ class General {
   using Warp = WarpProduct<kShared, kShared != DType::f32 || L.tf32, kDown, kAcross, T.k, kPitch>;
   using Sum = Element<L.sum_type()>;
 
-  static MATMUX_DEVICE i64 width(const Params& p) { return i64{p.epilogue.n} * (S.epilogue.interleaved ? 2 : 1); }
+  static MATMUX_DEVICE i64 width(const Params& p) {
+    return i64{p.epilogue.n} * (S.epilogue.interleaved ? 2 : 1);
+  }
   static MATMUX_DEVICE TileOrder order(const Params& p) {
     const auto tiles_m = u32(ceil_div(i64{p.epilogue.m}, T.m));
     return {tiles_m, u32(ceil_div(width(p), kWidth)), 16};
@@ -69,11 +71,13 @@ class General {
 
   static MATMUX_DEVICE Region region_at(const Params& p, i64 position) {
     const u32 tiles_m = order(p).tiles_m;
-    const GroupTile tile = L.grouping != Grouping::none
-                               ? p.groups.tile(L.grouping, u32(position), order(p), T.m, p.epilogue.m)
-                               : GroupTile{{}, int(position % tiles_m * T.m), p.epilogue.m, u32(position / tiles_m)};
+    const GroupTile tile =
+        L.grouping != Grouping::none
+            ? p.groups.tile(L.grouping, u32(position), order(p), T.m, p.epilogue.m)
+            : GroupTile{{}, int(position % tiles_m * T.m), p.epilogue.m, u32(position / tiles_m)};
     const i64 n = i64{tile.n} * kWidth;
-    return {tile.m, n, min(int{T.m}, tile.m_end - tile.m), int(min<i64>(kWidth, width(p) - n)), kWidth, tile.group};
+    return {tile.m, n,         min(int{T.m}, tile.m_end - tile.m), int(min<i64>(kWidth, width(p) - n)),
+            kWidth, tile.group};
   }
 
   static MATMUX_DEVICE u32 warp_row() { return threadIdx.x / 32 % kWarpsDown * kWarpRows; }
@@ -95,9 +99,12 @@ class General {
 
   /// Leaves the region's sums over [begin, end) of K in shared memory.
   static MATMUX_DEVICE void multiply(const Params& p, const Region& region, i64 begin, i64 end) {
-    Panel<L.a, kShared, T.m, G> a(p.a, {region.m, T.m / 2, region.rows, region.rows - T.m / 2, region.group.rows}, region.group.a);
-    auto b = panel_of_b(p, {region.n, L.gated ? p.epilogue.n : T.n / 2, region.cols,
-                            L.gated ? region.cols : region.cols - T.n / 2}, region.group.b);
+    Panel<L.a, kShared, T.m, G> a(
+        p.a, {region.m, T.m / 2, region.rows, region.rows - T.m / 2, region.group.rows}, region.group.a);
+    auto b = panel_of_b(p,
+                        {region.n, L.gated ? p.epilogue.n : T.n / 2, region.cols,
+                         L.gated ? region.cols : region.cols - T.n / 2},
+                        region.group.b);
     Sum sums[kDown][kAcross][4] = {};
 
     // A round fetches one step while it multiplies the one before.
@@ -139,7 +146,9 @@ class General {
       float row_scales[2 * kDown], col_scales[2 * kAcross];
 #pragma unroll
       for (int i = 0; i < 2 * kDown; ++i)
-        row_scales[i] = scale(p.scales.a, region.group.row_of_a(region.m + min(row_of(i / 2, i % 2 * 2), region.rows - 1)), region.group.a);
+        row_scales[i] = scale(
+            p.scales.a, region.group.row_of_a(region.m + min(row_of(i / 2, i % 2 * 2), region.rows - 1)),
+            region.group.a);
 #pragma unroll
       for (int j = 0; j < 2 * kAcross; ++j) {
         const int col = col_of(j / 2, j % 2);

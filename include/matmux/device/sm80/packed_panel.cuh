@@ -16,7 +16,8 @@ class PackedPanel {
   static constexpr int kSteps = kDepth / 16;  ///< how many of a word's four pairs belong to one K step
 
  public:
-  MATMUX_DEVICE PackedPanel(const PackedMatrix& source, const PanelLines& lines, int matrix) : source_(source), matrix_(matrix) {
+  MATMUX_DEVICE PackedPanel(const PackedMatrix& source, const PanelLines& lines, int matrix)
+      : source_(source), matrix_(matrix) {
 #pragma unroll
     for (int i = 0; i < kWords; ++i) rows_[i] = int(lines.at<kLines>(line_of(i)));
   }

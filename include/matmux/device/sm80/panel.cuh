@@ -21,9 +21,11 @@ class Panel {
       kOperand.layout == Layout::k_major || kOperand.layout == Layout::k_major_unaligned;
 
  public:
-  MATMUX_DEVICE Panel(const Strided<const void>& source, const PanelLines& lines, int matrix) : source_(source) {
+  MATMUX_DEVICE Panel(const Strided<const void>& source, const PanelLines& lines, int matrix)
+      : source_(source) {
 #pragma unroll
-    for (int i = 0; i < kPointers; ++i) lines_[i] = source.at<const In>(lines.at<kLines>(place(i).line), 0, matrix);
+    for (int i = 0; i < kPointers; ++i)
+      lines_[i] = source.at<const In>(lines.at<kLines>(place(i).line), 0, matrix);
   }
 
   MATMUX_DEVICE void fetch(i64 first_k, i64 end_k) {

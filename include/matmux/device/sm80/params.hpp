@@ -35,8 +35,9 @@ struct PanelLines {
 
   template <int kLines>
   [[nodiscard]] MATMUX_FN i64 at(int line) const {
-    const i64 own = first + (line < kLines / 2 ? min<i64>(line, first_extent - 1)
-                                      : second_half + min<i64>(line - kLines / 2, second_extent - 1));
+    const i64 own =
+        first + (line < kLines / 2 ? min<i64>(line, first_extent - 1)
+                                   : second_half + min<i64>(line - kLines / 2, second_extent - 1));
     return gather != nullptr ? gather[own] : own;
   }
 };

@@ -9,8 +9,8 @@
 // surplus is dropped. The blocks of a cluster split K, and add their partial sums through distributed shared
 // memory, always in the order of their ranks, so that the result does not depend on timing.
 //
-// For the down product of a few tokens in moe(), the blocks of a cluster split a token's experts instead of K, so
-// the same addition is also the layer's weighted sum.
+// For the down product of a few tokens in moe(), the blocks of a cluster split a token's experts instead of
+// K, so the same addition is also the layer's weighted sum.
 #pragma once
 
 #include "matmux/device/sm90/consumer.cuh"
@@ -55,7 +55,9 @@ class Skinny {
   /// Each expert has its own scales and bias, so they are applied before the pairs are added, and not after.
   struct EpilogueAfterPairs : EpilogueOf<S> {
     MATMUX_DEVICE explicit EpilogueAfterPairs(const EpilogueParams& params) : EpilogueOf<S>(params) {}
-    static MATMUX_DEVICE typename EpilogueOf<S>::Column column(i64 /*n*/, const Group& /*group*/) { return {1, 0}; }
+    static MATMUX_DEVICE typename EpilogueOf<S>::Column column(i64 /*n*/, const Group& /*group*/) {
+      return {1, 0};
+    }
   };
   using LastEpilogue = conditional_t<kSumsPairs, EpilogueAfterPairs, EpilogueOf<S>>;
 
@@ -80,7 +82,8 @@ class Skinny {
                                     u32 warpgroup) {
     ConsumerOf<G> consumer(p, pipeline, warpgroup);
     Tile tile = Scheduler(p).tile();
-    if constexpr (kSumsPairs) tile.m_end = 1;  // The token has a row of c even if this pair's expert is not here.
+    if constexpr (kSumsPairs)
+      tile.m_end = 1;  // The token has a row of c even if this pair's expert is not here.
     const simt::Region region = tile.region(T.m, p.box_n / G.halves, p.box_n / 2);
     pipeline.wait_for_previous_kernel(p.pdl);
     const LastEpilogue epilogue(p.epilogue);
@@ -119,11 +122,13 @@ class Skinny {
     Scheduler(p).for_each_tile([&](const Tile& tile, bool) {
       if (tile.steps() == 0) return;
       const int token = tile.group.c;
-      const float weight = routing.weights.read(routing.weight_type, token, tile.group.a - token * routing.top_k());
+      const float weight =
+          routing.weights.read(routing.weight_type, token, tile.group.a - token * routing.top_k());
       typename EpilogueOf<S>::Column columns[2 * G.mma_tiles];
 #pragma unroll
       for (int i = 0; i < 2 * G.mma_tiles; ++i)
-        columns[i] = inputs_of_line<true>(epilogue, tile, consumer.first_row() + i / 2 * kMmaRows + i % 2 * 8 + fragment_row());
+        columns[i] = inputs_of_line<true>(
+            epilogue, tile, consumer.first_row() + i / 2 * kMmaRows + i % 2 * 8 + fragment_row());
       Sums sums;
       consumer.start(sums, tile);
       consumer.multiply(sums, tile.steps());
@@ -131,7 +136,8 @@ class Skinny {
 #pragma unroll
       for (int i = 0; i < 2 * G.mma_tiles; ++i) {
         total[i / 2][i % 2 * 2] +=
-            weight * epilogue.linear(sums[i / 2][i % 2 * 2], 1, {columns[i].scale, slice == 0 ? columns[i].bias : 0});
+            weight *
+            epilogue.linear(sums[i / 2][i % 2 * 2], 1, {columns[i].scale, slice == 0 ? columns[i].bias : 0});
       }
     });
   }

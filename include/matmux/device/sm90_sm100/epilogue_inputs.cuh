@@ -10,7 +10,8 @@ namespace matmux::sm90_sm100 {
 template <bool kIsColumnOfC, class AnyEpilogue>
 MATMUX_DEVICE typename AnyEpilogue::Column inputs_of_line(const AnyEpilogue& epilogue, const Tile& tile,
                                                           int offset, int half = 0) {
-  if constexpr (!kIsColumnOfC) return {epilogue.row_scale(min(tile.m + offset, tile.m_end - 1), tile.group), 0};
+  if constexpr (!kIsColumnOfC)
+    return {epilogue.row_scale(min(tile.m + offset, tile.m_end - 1), tile.group), 0};
   return epilogue.column(min(tile.n + offset, tile.n_end - 1) + half * tile.n_end, tile.group);
 }
 

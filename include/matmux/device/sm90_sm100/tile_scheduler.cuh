@@ -57,8 +57,8 @@ class TileScheduler {
     is_done_ = true;
   }
 
-  /// A launch has blocks for the most tiles that its groups could have. Those that are left over get a tile with no
-  /// rows and no K steps, as does a pair whose expert is not here.
+  /// A launch has blocks for the most tiles that its groups could have. Those that are left over get a tile
+  /// with no rows and no K steps, as does a pair whose expert is not here.
   [[nodiscard]] MATMUX_DEVICE Tile tile() const {
     const SchedulerParams& work = p_.work;
     const GroupTile place = locate();
@@ -67,7 +67,8 @@ class TileScheduler {
     const int k_begin = splits_k ? int(plane * G.tiling.split_k + Place::split()) * work.split_steps : 0;
     const int k_end = splits_k ? min(k_begin + work.split_steps, work.k_steps) : work.k_steps;
     return {.m = place.m + int(Place::m()) * G.tiling.m,
-            .n = int(place.n * Place::kN + Place::n()) * ((kPolicy.flexible_n ? p_.box_n : G.tiling.n) / G.halves),
+            .n = int(place.n * Place::kN + Place::n()) *
+                 ((kPolicy.flexible_n ? p_.box_n : G.tiling.n) / G.halves),
             .m_end = place.m_end,
             .n_end = work.n,
             .k_begin = k_begin,
@@ -92,7 +93,9 @@ class TileScheduler {
   static constexpr int kClusterRows = G.tiling.m * Place::kM;
 
   static MATMUX_DEVICE u32 stride() { return kSumsPairs ? G.tiling.split_k : gridDim.x / Place::kSize; }
-  MATMUX_DEVICE u32 size() const { return kGrouping == Grouping::none ? p_.work.order.size() : grouped_size_; }
+  MATMUX_DEVICE u32 size() const {
+    return kGrouping == Grouping::none ? p_.work.order.size() : grouped_size_;
+  }
 
   /// The cluster's tile.
   MATMUX_DEVICE GroupTile locate() const {
@@ -100,14 +103,19 @@ class TileScheduler {
     if constexpr (goes_by_pairs(kGrouping)) {
       const u32 cluster = blockIdx.x / Place::kSize, top_k = p_.groups.routing.top_k();
       const int of_c = int(cluster / work.order.tiles_n);
-      const int token = kSumsPairs ? of_c : int(of_c / top_k), slot = int(kSumsPairs ? position_ : of_c % top_k);
+      const int token = kSumsPairs ? of_c : int(of_c / top_k),
+                slot = int(kSumsPairs ? position_ : of_c % top_k);
       const int expert = p_.groups.routing.expert(token, slot);
-      return {{kSumsPairs ? token * int(top_k) + slot : token, max(expert, 0), of_c}, 0, expert >= 0 ? 1 : 0, cluster % work.order.tiles_n};
+      return {{kSumsPairs ? token * int(top_k) + slot : token, max(expert, 0), of_c},
+              0,
+              expert >= 0 ? 1 : 0,
+              cluster % work.order.tiles_n};
     } else if constexpr (kGrouping != Grouping::none) {
       if (position_ >= size()) return {};
       return p_.groups.tile(kGrouping, position_, work.order, kClusterRows, work.m);
     } else {
-      // Blocks that all run at once gain nothing from a raster order, and would start later for its divisions.
+      // Blocks that all run at once gain nothing from a raster order, and would start later for its
+      // divisions.
       const TileIndex index = kPolicy.persistent
                                   ? work.order[position_]
                                   : TileIndex{position_ % work.order.tiles_m, position_ / work.order.tiles_m};

@@ -97,6 +97,22 @@ def test_a_normalised_row_keeps_its_bits_in_any_batch(device):
         matmux.quantize(x, "tensor", batch_invariant=True)
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_norm_gives_a_row_the_same_codes_and_scale_in_any_batch(device, is_compiled):
+    x, norm = torch.randn(600, 4096, device=device), torch.randn(4096, device=device)
+
+    def normalise(rows, granularity="token"):
+        codes, scale = matmux.torch.quantize(rows, granularity, norm_weight=norm, batch_invariant=True)
+        return codes.view(torch.uint8), scale, matmux.torch.rms_norm(rows, norm, batch_invariant=True)
+
+    if is_compiled:
+        normalise = torch.compile(normalise, fullgraph=True, backend="aot_eager")
+    for many, few in zip(normalise(x), normalise(x[:100]), strict=True):
+        assert torch.equal(many[:100], few)
+    with pytest.raises(ValueError, match="cannot be batch-invariant"):
+        normalise(x, "tensor")
+
+
 def test_mistakes_are_named():
     x, codes = operands("cpu")
     with pytest.raises(ValueError, match="needs its weight_scale"):

@@ -219,6 +219,7 @@ def quantize(
     norm_weight: Tensor | None = None,
     epsilon: float = 1e-6,
     residual: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> tuple[Tensor, ...]:
     """As `matmux.quantize`, and also under `torch.compile` and `torch.export`."""
     if runs_directly(x):
@@ -230,16 +231,28 @@ def quantize(
             norm_weight=norm_weight,
             epsilon=epsilon,
             residual=residual,
+            batch_invariant=batch_invariant,
         )
-    q, *rest = torch.ops.matmux.quantize(x, granularity, dtype, scale, norm_weight, epsilon, residual)
+    q, *rest = torch.ops.matmux.quantize(
+        x, granularity, dtype, scale, norm_weight, epsilon, residual, batch_invariant
+    )
     return (q, *rest) if scale is None else (q, scale, *rest)
 
 
-def rms_norm(x: Tensor, weight: Tensor, *, epsilon: float = 1e-6, residual: Tensor | None = None) -> Any:
+def rms_norm(
+    x: Tensor,
+    weight: Tensor,
+    *,
+    epsilon: float = 1e-6,
+    residual: Tensor | None = None,
+    batch_invariant: bool = False,
+) -> Any:
     """As `matmux.rms_norm`, and also under `torch.compile` and `torch.export`."""
     if runs_directly(x):
-        return _native.rms_norm(x, weight, epsilon=epsilon, residual=residual)
-    results = torch.ops.matmux.rms_norm(x, weight, epsilon, residual)
+        return _native.rms_norm(
+            x, weight, epsilon=epsilon, residual=residual, batch_invariant=batch_invariant
+        )
+    results = torch.ops.matmux.rms_norm(x, weight, epsilon, residual, batch_invariant)
     return results[0] if residual is None else tuple(results)
 
 

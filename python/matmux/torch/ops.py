@@ -229,6 +229,7 @@ def _quantize(
     norm_weight: Tensor | None,
     epsilon: float,
     residual: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> list[Tensor]:
     results = list(
         _native.quantize(
@@ -239,6 +240,7 @@ def _quantize(
             norm_weight=norm_weight,
             epsilon=epsilon,
             residual=residual,
+            batch_invariant=batch_invariant,
         )
     )
     if scale is not None:
@@ -265,6 +267,7 @@ def _fake_quantize(
     _norm_weight: Tensor | None,
     _epsilon: float,
     residual: Tensor | None = None,
+    _batch_invariant: bool = False,
 ) -> list[Tensor]:
     found = [scales_like(x, granularity)] if scale is None else []
     sums = [] if residual is None else [residual.new_empty(x.shape)]
@@ -273,24 +276,31 @@ def _fake_quantize(
 
 register(
     "quantize(Tensor x, str granularity, ScalarType dtype, Tensor? scale, Tensor? norm_weight, "
-    "float epsilon, Tensor? residual=None) -> Tensor[]",
+    "float epsilon, Tensor? residual=None, bool batch_invariant=False) -> Tensor[]",
     _quantize,
     _fake_quantize,
 )
 
 
-def _rms_norm(x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None) -> list[Tensor]:
+def _rms_norm(
+    x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None, batch_invariant: bool = False
+) -> list[Tensor]:
     if residual is None:
-        return [_native.rms_norm(x, weight, epsilon=epsilon)]
-    return list(_native.rms_norm(x, weight, epsilon=epsilon, residual=residual))
+        return [_native.rms_norm(x, weight, epsilon=epsilon, batch_invariant=batch_invariant)]
+    return list(
+        _native.rms_norm(x, weight, epsilon=epsilon, residual=residual, batch_invariant=batch_invariant)
+    )
 
 
-def _fake_rms_norm(x: Tensor, _weight: Tensor, _epsilon: float, residual: Tensor | None) -> list[Tensor]:
+def _fake_rms_norm(
+    x: Tensor, _weight: Tensor, _epsilon: float, residual: Tensor | None, *_: Any
+) -> list[Tensor]:
     return [like.new_empty(x.shape) for like in (x, residual) if like is not None]
 
 
 register(
-    "rms_norm(Tensor x, Tensor weight, float epsilon, Tensor? residual) -> Tensor[]",
+    "rms_norm(Tensor x, Tensor weight, float epsilon, Tensor? residual, "
+    "bool batch_invariant=False) -> Tensor[]",
     _rms_norm,
     _fake_rms_norm,
 )

@@ -1,4 +1,4 @@
-.PHONY: configure build demo test lint format clean
+.PHONY: configure build demo test test-vllm lint format clean
 
 # The test of the wheel builds the library again, and finds its objects here.
 export CCACHE_DIR ?= $(CURDIR)/build/ccache
@@ -21,6 +21,12 @@ test:
 	scripts/setup --test
 	$(MAKE) build
 	OMP_WAIT_POLICY=passive ctest --test-dir build --parallel 2 --output-on-failure --no-tests=error
+
+# vLLM pins its own PyTorch, so it gets an environment of its own.
+test-vllm: configure
+	scripts/setup-vllm
+	cmake --build build --target matmux_python
+	PYTHONPATH="$(CURDIR)/build/python" build/vllm/bin/python -m pytest -q -rs tests/vllm
 
 sources = $(shell find include src bench cli examples python tests -name '*.[ch]pp' -o -name '*.cuh' -o -name '*.cu')
 

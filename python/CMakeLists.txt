@@ -31,4 +31,8 @@ else()
     file(CREATE_LINK "${CMAKE_CURRENT_SOURCE_DIR}/matmux/${part}" "${package}/${part}" SYMBOLIC)
   endforeach()
   file(CREATE_LINK "${PROJECT_BINARY_DIR}/matmux" "${package}/bin/matmux" SYMBOLIC)
+  # vLLM finds the plug-in here too. The name is not matmux, which pip would take for an installed package.
+  set(metadata "${CMAKE_CURRENT_BINARY_DIR}/matmux_build_tree-${PROJECT_VERSION}.dist-info")
+  file(WRITE "${metadata}/METADATA" "Metadata-Version: 2.1\nName: matmux-build-tree\nVersion: ${PROJECT_VERSION}\n")
+  file(WRITE "${metadata}/entry_points.txt" "[vllm.general_plugins]\nmatmux = matmux.vllm:register\n")
 endif()

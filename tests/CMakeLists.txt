@@ -31,7 +31,7 @@ function(add_pytest name)
                        "MATMUX=$<TARGET_FILE:matmux_cli>;PYTHONPATH=${PROJECT_BINARY_DIR}/python;${own_cache}")
 endfunction()
 
-add_pytest(command_line --ignore tests/python)
+add_pytest(command_line --ignore tests/python --ignore tests/vllm)
 if(MATMUX_BUILD_PYTHON)
   add_pytest(python tests/python --ignore tests/python/test_wheel.py)
   add_pytest(wheel tests/python/test_wheel.py)

@@ -41,7 +41,7 @@ def parse_options() -> argparse.Namespace:
         help="seconds after which engines that are not ready are dropped",
     )
     add("--lock", type=Path, help="a file to lock before timing, which other work on the GPU holds")
-    add("--profile", action="store_true", help="at the end, list the kernels of each step")
+    add("--profile", action="store_true", help="at the end, list the GPU kernels of each step")
     add(
         "--output",
         type=Path,

@@ -5,6 +5,7 @@
 
 #include "matmux/device/common/tile_order.hpp"
 #include "matmux/shortlist.hpp"
+#include "plan/ranked_rows.hpp"
 #include "tests/fixtures.hpp"
 #include "timing/suite.hpp"
 #include "tools/divisor_rule.hpp"
@@ -137,6 +138,22 @@ TEST(Planner, ALongKOverFewTilesIsSplitButNeverIntoEmptyParts) {
   EXPECT_THAT(error_of([&] { plan(five_steps, target("h100")); }), HasSubstr("would be empty"));
   five_steps.config->tiling.split_k = 3;
   EXPECT_EQ(plan(five_steps, target("h100")).source, PlanSource::forced);
+}
+
+TEST(Planner, EveryMGetsTheConfigOfTheEndOfItsRun) {
+  const Device& h100 = target("h100");
+  const Problem tuned = Problem::packed(3000, 6144, 4096, DType::e4m3, DType::bf16);
+  const Problem wide = Problem::packed(3000, 1280, 8192, DType::bf16, DType::bf16);
+  for (Problem problem : {tuned, wide.with(packing_of(Format::int4)), wide.grouped(Grouping::offsets, 16)}) {
+    const std::vector<std::int64_t> ends = ends_of_runs(problem, TuningTable::built_in());
+    EXPECT_LT(ends.size(), 700);
+    const auto config_at = [&](std::int64_t m) {
+      problem.m = m;
+      return name_of(plan(problem, h100).config);
+    };
+    for (std::int64_t m = 1; m <= 3000; m += 7)
+      ASSERT_EQ(config_at(m), config_at(*std::ranges::lower_bound(ends, m))) << m;
+  }
 }
 
 TEST(Planner, SplitsAreEqualSharesOfTheStrips) {

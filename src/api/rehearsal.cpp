@@ -2,9 +2,10 @@
 
 #include <algorithm>
 #include <bit>
-#include <numeric>
+#include <set>
 #include <utility>
 
+#include "plan/ranked_rows.hpp"
 #include "support/fail.hpp"
 #include "support/parallel.hpp"
 
@@ -20,12 +21,29 @@ void add_once(std::vector<Call>& calls, const Call& call) {
   if (std::ranges::find(calls, call) == calls.end()) calls.push_back(call);
 }
 
-std::vector<std::int64_t> row_counts(std::int64_t most_rows) {
-  std::vector<std::int64_t> counts(most_rows - 1);
-  std::iota(counts.begin(), counts.end(), 2);
+/// From 2 on, the numbers of rows that stand for all up to `most_rows`, and the larger powers of two.
+std::vector<std::int64_t> completed(std::vector<std::int64_t> counts, std::int64_t most_rows) {
   for (auto rows = 2 * std::int64_t(std::bit_floor(std::uint64_t(most_rows))); rows <= kMostRows; rows *= 2)
     counts.push_back(rows);
+  std::erase_if(counts, [](std::int64_t rows) { return rows < 2; });
   return counts;
+}
+
+std::vector<std::int64_t> sizes_for(const Problem& largest, const TuningTable& table) {
+  return completed(ends_of_runs(largest, table), largest.m);
+}
+
+/// A sorted layer's products have a row for each pair. The few tokens that may go unsorted are all tried.
+std::vector<std::int64_t> sizes_for(const MoeProblem& largest, const TuningTable& table) {
+  const std::int64_t tokens = largest.gate_up.m, top_k = std::max<std::int64_t>(largest.top_k, 1);
+  std::set<std::int64_t> counts;
+  for (std::int64_t count = 1; count <= std::min(tokens, kMostExactRows); ++count) counts.insert(count);
+  for (const Problem& dense : {largest.gate_up, largest.down}) {
+    Problem sorted = dense.grouped(Grouping::sorted, largest.experts);
+    sorted.m *= top_k;
+    for (const std::int64_t pairs : ends_of_runs(sorted, table)) counts.insert(pairs / top_k);
+  }
+  return completed({counts.begin(), counts.end()}, tokens);
 }
 
 using Choice = std::vector<std::pair<Config, KernelSpec>>;
@@ -43,8 +61,9 @@ Choice choice_for(const MoeProblem& problem, const Context& context) {
 
 /// Adds `call_on(rows)` for the first of each run of sizes that get the same kernels.
 template <class Call, class CallOn>
-void add_each_choice(std::vector<Call>& calls, const CallOn& call_on, const std::vector<std::int64_t>& sizes,
+void add_each_choice(std::vector<Call>& calls, const CallOn& call_on, std::int64_t most_rows,
                      const Context& context) {
+  const std::vector<std::int64_t> sizes = sizes_for(call_on(most_rows), context.tuning());
   std::vector<Choice> choices(sizes.size());
   parallel_set_up(std::ssize(sizes),
                   [&](std::int64_t i) { choices[i] = choice_for(call_on(sizes[i]), context); });
@@ -78,7 +97,6 @@ std::size_t Rehearsal::prepare(const Context& context, std::int64_t sample_rows,
          "and {}",
          kMostRows, sample_rows, most_rows);
   }
-  const std::vector<std::int64_t> sizes = row_counts(most_rows);
   std::vector<Problem> products = products_;
   std::vector<MoeProblem> layers = layers_;
   for (const Problem& sample : products_) {
@@ -87,12 +105,12 @@ std::size_t Rehearsal::prepare(const Context& context, std::int64_t sample_rows,
       problem.m = rows;
       return problem;
     };
-    if (sample.m == sample_rows && sample.n > 0) add_each_choice(products, with_rows, sizes, context);
+    if (sample.m == sample_rows && sample.n > 0) add_each_choice(products, with_rows, most_rows, context);
   }
   for (const MoeProblem& sample : layers_) {
     if (sample.gate_up.m == sample_rows)
       add_each_choice(
-          layers, [&](std::int64_t tokens) { return sample.with_tokens(tokens); }, sizes, context);
+          layers, [&](std::int64_t tokens) { return sample.with_tokens(tokens); }, most_rows, context);
   }
 
   // The layers' products are compiled beside the others, so that no core waits between the two.

@@ -11,8 +11,6 @@ namespace {
 /// `counts` gives room for the worst case, and far fewer rows are usually there.
 constexpr std::int64_t kMostLikelyCount = 256;
 
-bool shares_rows(const Problem& p) { return lists_tiles(p.grouping) && !batches_rows(p.grouping); }
-
 std::int64_t likely_matrix_rows(const Problem& p) {
   return p.grouping == Grouping::counts ? std::min(p.m, kMostLikelyCount) : p.m;
 }

@@ -7,6 +7,9 @@ namespace matmux {
 
 inline bool is_empty(const Problem& p) { return p.m == 0 || p.n == 0 || p.groups == 0 || p.batch == 0; }
 
+/// Whether m counts the rows of all groups together.
+inline bool shares_rows(const Problem& p) { return lists_tiles(p.grouping) && !batches_rows(p.grouping); }
+
 /// The rows of a tile that a whole cluster takes.
 inline int cluster_rows(const Tiling& t) { return t.m * t.cluster_m; }
 

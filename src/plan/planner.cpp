@@ -3,6 +3,7 @@
 
 #include "plan/groups.hpp"
 #include "plan/passes.hpp"
+#include "plan/ranked_rows.hpp"
 #include "plan/validate.hpp"
 #include "support/fail.hpp"
 #include "support/fork.hpp"
@@ -207,7 +208,9 @@ Plan plan(const Problem& problem, const Device& device, const TuningTable& table
     return planner.settle(forced, PlanSource::forced, {});
   }
 
-  std::vector<Candidate> candidates = planner.rank();
+  Problem rounded = problem;
+  rounded.m = ranked_rows(problem);
+  std::vector<Candidate> candidates = Planner(rounded, device, fused).rank();
   if (candidates.empty()) {
     fail(ErrorKind::device,
          "plan: this release has no kernel for {}; a Context on such a machine uses the CPU", device.name);

@@ -80,7 +80,8 @@ std::string_view decoding_refusal(const Tiling& t, const Problem& p) {
 
 std::string_view grouping_refusal(const Tiling& t, const Problem& p) {
   if (p.grouping == Grouping::gathered) {
-    if (t.m > 160 || (t.m > 96 && Geometry(t, p.mainloop()).consumers > 2))
+    const Geometry g(t, p.mainloop());
+    if (t.m > (g.consumers > 2 ? 96 : g.producer_registers() < 56 ? 144 : 160))
       return "the gathering warps have no registers for so many rows";
     if (t.cluster_n > 1) return "gathered rows cannot be multicast";
     if (p.a.layout != Layout::k_major || p.k * size_of(p.a.type) % 16 != 0 || p.k >= 1 << 28)

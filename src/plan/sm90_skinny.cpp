@@ -51,6 +51,12 @@ std::vector<Tiling> special_catalogue(const Mainloop& loop) {
     add({.m = 8, .n = 64, .k = 512, .blocks_per_sm = 2, .slices = loop.decodes_b() ? 2 : 1}, {1, 2, 4, 8});
     add({.m = 8, .n = 128, .k = 256, .blocks_per_sm = 2}, {1, 2, 4, 8});
     add({.m = 8, .n = 128, .k = 512, .slices = loop.decodes_b() ? 2 : 1}, {1, 2, 4});
+    if (loop.decodes_b()) {
+      add({.m = 8, .n = 64, .k = 1024, .slices = 4}, {1, 2, 4});
+      add({.m = 8, .n = 128, .k = 512, .blocks_per_sm = 2}, {1, 2, 4, 8});
+      add({.m = 8, .n = 192, .k = 512}, {1, 2, 4, 8});
+      add({.m = 8, .n = 256, .k = 512}, {1, 2, 4, 8});
+    }
     add({.m = 8, .n = 192, .k = 256}, {1, 2, 4, 8});
     add({.m = 8, .n = 256, .k = 256}, {1, 2, 4, 8});
     add({.m = 8, .n = 256, .k = loop.decodes_b() ? 256 : 128, .blocks_per_sm = 2}, {1, 2, 4, 8});

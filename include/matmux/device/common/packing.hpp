@@ -148,7 +148,12 @@ MATMUX_FN constexpr u32 exception(u32 place, int byte, u32 difference) {
 /// tail.
 constexpr u32 kLink = 1U << 31;
 
-/// Calls `patch(place, bits)` for each exception, with the bits to XOR into the high bytes at that place.
+/// Calls `patch(place, bits)`, with the bits to XOR into the high bytes at that place.
+template <class Patch>
+MATMUX_FN void apply(u32 exception, const Patch& patch) {
+  patch(exception >> 10, (exception & 0xff) << (exception >> 5 & 24));
+}
+
 template <class Patch>
 MATMUX_FN void for_each_exception(const u32* list, const u32* tail, const Patch& patch) {
   for (u32 entry = *list; entry != 0; entry = *++list) {
@@ -156,7 +161,7 @@ MATMUX_FN void for_each_exception(const u32* list, const u32* tail, const Patch&
       list = tail + (entry & ~kLink);
       entry = *list;
     }
-    patch(entry >> 10, (entry & 0xff) << (entry >> 5 & 24));
+    apply(entry, patch);
   }
 }
 

@@ -310,53 +310,54 @@ class LosslessDecoder {
   MATMUX_DEVICE explicit LosslessDecoder(const PackedMatrix& b) : b_(b) {}
 
   MATMUX_DEVICE void load(UnitPlace unit, int chunk) {
-    if (chunk == 0) {
-      codes_[0] = load_slot(half_of<P>(unit, 0));
-      codes_[1] = load_slot(half_of<P>(unit, 1));
-      bases_.load(unit.data);
-      exceptions_ = reinterpret_cast<const u32*>(unit.data + kExceptionsOffset);
-      matrix_ = unit.matrix;
-      has_exceptions_ = unit.was_loaded && *exceptions_ != 0;
-    }
+    codes_ = load_slot(half_of<P>(unit, chunk));
     low_[0] = load_slot(half_of<P>(unit, chunk) + kPlaneBytes);
     low_[1] = load_slot(half_of<P>(unit, chunk) + 2 * kPlaneBytes);
+    if (chunk > 0) return;
+    bases_.load(unit.data);
+    exceptions_ = reinterpret_cast<const u32*>(unit.data + kExceptionsOffset);
+    first_two_ = *reinterpret_cast<const Vec<2, u32>*>(exceptions_);
+    was_loaded_ = unit.was_loaded;
+    matrix_ = unit.matrix;
   }
 
-  MATMUX_DEVICE void decode(int chunk, Fragments& fragments) {
-    if (chunk == 0) rebuild_high_bytes();
+  MATMUX_DEVICE void decode(int chunk, Fragments& fragments) const {
+    u32 high[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      high[i] = lossless::high_bytes(codes_[i / 2], i % 2, bases_[0] >> i / 2 % 2 * 8 & 0xff);
+    const auto patch = [&](u32 place, u32 bits) {
+      const u32 own = place - lane() * 16 - chunk * 8;
+#pragma unroll
+      for (u32 i = 0; i < 8; ++i) high[i] ^= own == i ? bits : 0;
+    };
+    // A quarter of real units have one exception, and few have more. Reading the list here would wait for the
+    // wgmma that is running, so a lone exception comes from a register.
+    if (was_loaded_ && first_two_[0] != 0) {
+      if (first_two_[1] == 0) {
+        lossless::apply(first_two_[0], patch);
+      } else {
+        lossless::for_each_exception(exceptions_, b_.matrix(matrix_).tail(), patch);
+      }
+    }
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const int step = i / 4, r = i % 4;
-      fragments[step][r] =
-          __byte_perm(low_[r / 2][r % 2 * 2 + step / 2], high_[(chunk * 4 + r) * 2 + step / 2],
-                      step % 2 == 0 ? 0x5140 : 0x7362);
+      fragments[step][r] = __byte_perm(low_[r / 2][r % 2 * 2 + step / 2], high[r * 2 + step / 2],
+                                       step % 2 == 0 ? 0x5140 : 0x7362);
     }
   }
 
  private:
   static constexpr int kExceptionsOffset = P.extras_offset();
 
-  MATMUX_DEVICE void rebuild_high_bytes() {
-#pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      const int r = i / 2 % 4;
-      high_[i] = lossless::high_bytes(codes_[i / 8][r], i % 2, bases_[0] >> r % 2 * 8 & 0xff);
-    }
-    if (!has_exceptions_) return;
-    lossless::for_each_exception(exceptions_, b_.matrix(matrix_).tail(), [&](u32 place, u32 bits) {
-      const u32 own = place - lane() * 16;
-#pragma unroll
-      for (u32 i = 0; i < 16; ++i) high_[i] ^= own == i ? bits : 0;
-    });
-  }
-
   const PackedMatrix& b_;
-  Vec<4, u32> codes_[2], low_[2];
+  Vec<4, u32> codes_, low_[2];
   RowBytes<2> bases_;
   const u32* exceptions_;
+  Vec<2, u32> first_two_;  ///< of them
+  bool was_loaded_;
   int matrix_;
-  bool has_exceptions_;
-  u32 high_[16];
 };
 
 /// A plain FP8 or INT8 weight, which TMA has left in swizzled rows of 128 bytes. Its values are exact in
@@ -367,13 +368,14 @@ class ByteDecoder {
   MATMUX_DEVICE explicit ByteDecoder(const PackedMatrix& /*none*/) {}
 
   MATMUX_DEVICE void load(UnitPlace unit, int chunk) {
-    const u32 g = lane() / 4;
+    // The swizzle is an XOR on the whole address, so that no register has to hold each step's offset.
+    const u32 first = shared_address(unit.data) + lane() / 4 * (kBlockBytes + 16) + lane() % 4 * 2;
     scales_ = unit.block_scales;
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const u32 step = chunk * 4 + i / 4, r = i % 4;
-      pairs_[i] = *reinterpret_cast<const u16*>(unit.data + (g + r % 2 * 8) * kBlockBytes + (step ^ g) * 16 +
-                                                r / 2 * 8 + lane() % 4 * 2);
+      pairs_[i] = *static_cast<const u16*>(
+          __cvta_shared_to_generic((first ^ step * 16) + r % 2 * 8 * kBlockBytes + r / 2 * 8));
     }
   }
 

@@ -43,7 +43,7 @@ struct Geometry : StageGeometry {
   /// A consumer thread's accumulators, plus whatever the main loop or the epilogue needs beside them.
   [[nodiscard]] MATMUX_FN constexpr int registers_needed() const {
     const int scales = !loop.block_scaled() ? 0 : 2 + (tiling.swap ? cols / 4 : cols / scale_granule());
-    const int mainloop = loop.decodes_b() ? decoding_registers() + (promotes ? cols / 2 : 0)
+    const int mainloop = loop.decodes_b() ? decoding_registers() + (promotes ? cols / 2 + 2 : 0)
                                           : 24 + (promotes ? k_blocks * (cols / 2 + scales) : 0);
     const int epilogue = promotes || tiling.stages == 0 ? 64 : 40;
     return mma_tiles * cols / 2 + max(mainloop, epilogue);
@@ -53,7 +53,7 @@ struct Geometry : StageGeometry {
   [[nodiscard]] MATMUX_FN constexpr int decoding_registers() const {
     const Packing& p = loop.b.packing;
     const int loaded = p.format == Format::plain      ? 24
-                       : p.format == Format::lossless ? 32
+                       : p.format == Format::lossless ? 24
                                                       : 8 + p.header_bytes() / 32;
     return 32 + loaded + 23;
   }

@@ -11,10 +11,6 @@ constexpr int kLargestCluster = 8;
 /// whole chip. These are cuOccupancyMaxActiveClusters' answers on H100 and H200, by size.
 constexpr int kUsableOf132[kLargestCluster + 1] = {0, 132, 132, 117, 120, 110, 102, 105, 120};
 
-int clusters_on_own_sms(const Geometry& g, const Device& device) {
-  return std::max(device.units * kUsableOf132[g.cluster_size()] / 132 / g.cluster_size(), 1);
-}
-
 // The cost model's constants are a least-squares fit to the logs of `matmux tune` on an H200.
 constexpr double kTensorClocksPerUs = 1610;  ///< below the nominal clock, for the power limit
 constexpr double kWaitClocks = 81;           ///< from a stage's last wgmma to the next one's first
@@ -128,6 +124,10 @@ std::string_view common_refusal(const Tiling& t, const Problem& p) {
     return "each box that TMA loads must be a multiple of 8 lines: 16 where it is decoded, and 64 where it "
            "is MN-major";
   return g.registers_needed() > g.consumer_registers() ? "the accumulators do not fit in registers" : "";
+}
+
+int clusters_on_own_sms(const Geometry& g, const Device& device) {
+  return std::max(device.units * kUsableOf132[g.cluster_size()] / 132 / g.cluster_size(), 1);
 }
 
 int clusters_per_wave(const Geometry& g, const Device& device) {

@@ -32,6 +32,9 @@ inline int box_unit_of_b(const Problem& p) {
 /// Every tiling of both families adds K's products in the same order, unless it splits K.
 std::string_view invariance_refusal(const Config& config, const Problem& p);
 
+/// How many clusters run at once, with an SM for each block.
+int clusters_on_own_sms(const Geometry& g, const Device& device);
+
 /// How many clusters make a wave.
 int clusters_per_wave(const Geometry& g, const Device& device);
 

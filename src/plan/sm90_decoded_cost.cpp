@@ -13,39 +13,48 @@ namespace {
 // The constants are a least-squares fit to timings of every config, on dense layers and experts of a dozen
 // models.
 constexpr double kClocksPerUs = 1700;
-constexpr double kInt4Clocks = 130;  ///< to decode a unit, as are the next four
-constexpr double kFp4Clocks = 200;
-constexpr double kLosslessClocks = 150;
+
+// The clocks to decode a unit.
+constexpr double kInt4Clocks = 119;
+constexpr double kFp4Clocks = 170;
+constexpr double kLosslessClocks = 238;
 constexpr double kByteClocks = 250;
-constexpr double kInt4ToFp8Clocks = 200;
-constexpr double kStageClocks = 50;     ///< of each warpgroup's barriers and addresses
-constexpr double kDecodeOverlap = 1.5;  ///< How sharply the longer of decoding and multiplying wins.
-constexpr double kChunkLatency = 60;    ///< the clocks that a lone warpgroup idles between two chunks
-constexpr double kNarrowWgmmaClocks =
-    60;  ///< A narrow wgmma is bound by reading its 64 rows from shared memory.
-constexpr double kPromotionClocks = 60;
-constexpr double kSwappedScaleClocks = 0.7;  ///< for each column
-constexpr double kWarpgroupOverlap = 4;
-constexpr double kSmBytesPerUs = 110e3;
-constexpr double kGatheredBytesPerUs = 50e3;
-constexpr double kRoundTripUs = 1.2;     ///< from a stage's release until it is full again
-constexpr double kL2BytesPerUs = 100e6;  ///< not a limit, but the clocks that the traffic's power costs
-constexpr double kTileUs = 0.5;
-constexpr double kTileClocksPerValue = 10;
-constexpr double kBlockUs = 1.5;       ///< from a block's start until its first stage is full
-constexpr double kSharedSumUs = 0.05;  ///< for each thousand sums that go through shared memory
-constexpr double kClusterUs = 0.4;
-constexpr double kClusterSumUs = 0.1;
-constexpr double kCrowding = 1.5;  ///< where clusters fit only by sharing SMs
-constexpr double kHiddenShare =
-    0.4;  ///< what is left of a tile's pauses where another block or warpgroup fills them
-constexpr double kLaunchUs = 0.5;
-constexpr double kFullSmUs = 0.7;  ///< further, where the next launch cannot start beside this one
+constexpr double kInt4ToFp8Clocks = 147;
+
+// A K step.
+constexpr double kStageClocks = 106;     ///< of each warpgroup's barriers and addresses
+constexpr double kDecodeOverlap = 1.86;  ///< How sharply the longer of decoding and multiplying wins.
+constexpr double kChunkLatency = 115;    ///< the clocks that a lone warpgroup idles between two chunks
+constexpr double kLoneDecodeShare = 0.894;  ///< of its decoding, which its own wgmma does not hide
+constexpr double kNarrowWgmmaClocks = 137;  ///< to read its 64 rows from shared memory
+constexpr double kPromotionClocks = 161;
+constexpr double kSwappedScaleClocks = 0.714;  ///< for each column
+constexpr double kWarpgroupOverlap = 6.51;
+constexpr double kSmBytesPerUs = 109e3;
+constexpr double kGatheredBytesPerUs = 27.5e3;
+constexpr double kRoundTripUs = 0.85;     ///< from a stage's release until its first bytes are back
+constexpr double kRefillBytesPerUs = 59.9e3;
+constexpr double kEarlyChunks = 0.234;       ///< A decoder needs a stage so long before it multiplies with it.
+constexpr double kL2BytesPerUs = 543e6;  ///< not a limit, but the clocks that the traffic's power costs
+
+// A tile's start and end.
+constexpr double kTileUs = 0.418;
+constexpr double kTileClocksPerValue = 12.2;
+constexpr double kBlockUs = 2.45;       ///< from a block's start until its first stage is full
+constexpr double kSharedSumUs = 0.0358;  ///< for each thousand sums that go through shared memory
+constexpr double kClusterUs = 0.389;
+constexpr double kClusterSumUs = 0.0349;
+constexpr double kHiddenShare = 0.474;  ///< of these pauses, which remains where another block or warpgroup fills them
+
+// The launch.
+constexpr double kLaunchUs = 0.838;
+constexpr double kFullSmUs = 0.273;  ///< further, where the next launch cannot start beside this one
+constexpr double kSharedSmCost = 1.02;  ///< where the launches that overlap put two blocks on some SMs and none on others
+constexpr double kCrowding = 1.81;  ///< where clusters fit only by sharing SMs
 constexpr double kMemoryEfficiency = 0.92;
 constexpr double kLastWaveShare = 0.1;  ///< of a wave's time, during which the memory is not kept busy
-constexpr double kSpareTiles =
-    0.5;  ///< how many more than the mean the busiest SM gets, where their number is random
-constexpr double kMemoryOverlap = 4;
+constexpr double kSpareTiles = 0.507;  ///< above the mean, on the busiest SM, where their number is random
+constexpr double kMemoryOverlap = 2.93;
 
 double decoding_clocks(const Mainloop& loop) {
   switch (loop.b.packing.format) {
@@ -71,7 +80,7 @@ StepClocks step_clocks(const Geometry& g) {
     const double issue =
         units * (decoding_clocks(g.loop) + (g.promotes ? g.cols : 0)) + kStageClocks * warpgroups;
     const double shared = soft_max({tensor, issue}, kDecodeOverlap);
-    return {shared, shared / warpgroups + g.chunks() * kChunkLatency};
+    return {shared, soft_max({tensor, issue * kLoneDecodeShare}, kDecodeOverlap) / warpgroups + g.chunks() * kChunkLatency};
   }
   const double scales = g.loop.block_scaled() && g.tiling.swap ? kSwappedScaleClocks * g.cols : 0;
   const double tensor = mma_tiles * g.k_blocks * std::max(2.0 * g.cols, kNarrowWgmmaClocks + g.cols);
@@ -104,10 +113,14 @@ double decoded_or_grouped_us(const Config& config, const Schedule& schedule, con
                             : 1;
   const StepClocks clocks = step_clocks(g);
   const double a_bytes = double(schedule.tma->a_lines) * t.k, b_bytes = g.b_bytes(schedule.box_n);
+  // A stage's round: it is refilled, waited for early by a decoder, and multiplied.
+  const double busy_us = std::max(clocks.shared, clocks.alone / sharers) / kClocksPerUs;
+  const double round_us = (kRoundTripUs + (a_bytes + b_bytes) / kRefillBytesPerUs) / sharers +
+                          busy_us * (1 + (g.loop.decodes_b() ? kEarlyChunks / g.chunks() : 0));
   const double step_us =
       soft_max({filled * clocks.shared / kClocksPerUs, clocks.alone / sharers / kClocksPerUs,
                 (a_bytes + b_bytes) / kSmBytesPerUs, g.gather_warps() > 0 ? a_bytes / kGatheredBytesPerUs : 0,
-                is_persistent || steps > schedule.stages ? kRoundTripUs / schedule.stages / sharers : 0},
+                is_persistent || steps > schedule.stages ? round_us / schedule.stages : 0},
                kWarpgroupOverlap);
 
   const double sums = std::min<double>(t.m, likely_group_rows(p)) * schedule.box_n / 1e3;
@@ -117,12 +130,10 @@ double decoded_or_grouped_us(const Config& config, const Schedule& schedule, con
                           (t.split_k > 1 ? kClusterUs + kClusterSumUs * sums : 0);
   const double pause_us =
       (store_us + (is_persistent ? 0 : kBlockUs)) * (sharers > 1 || t.turns ? kHiddenShare : 1);
-  const bool is_crowded =
-      t.blocks_per_sm > 1 && g.cluster_size() > 2 &&
-      clusters >
-          clusters_per_wave(
-              Geometry({.m = t.m, .n = t.n, .k = t.k, .swap = t.swap, .split_k = t.split_k}, g.loop), device);
-  const double chip_us = tiles * steps * step_us * (is_crowded ? kCrowding : 1) + (tiles - 1) * pause_us +
+  // Large clusters cannot reach every SM, so some SMs then hold two blocks although there is only one wave.
+  const bool is_crowded = t.blocks_per_sm > 1 && tiles < 2 && clusters > clusters_on_own_sms(g, device);
+  const double crowding = is_crowded ? kCrowding : t.blocks_per_sm > 1 ? kSharedSmCost : 1;
+  const double chip_us = tiles * steps * step_us * crowding + (tiles - 1) * pause_us +
                          blocks * steps * (a_bytes / t.cluster_n + b_bytes / t.cluster_m) / kL2BytesPerUs;
 
   const double rows = likely_rows(p);

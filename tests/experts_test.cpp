@@ -125,6 +125,19 @@ TEST_P(Grouped, AnySkewIsRight) {
   EXPECT_EQ(MoeTrial(context(), {sized(kWide, (1 << 17) + 1, 16, 16), 1024, 2, 0, 0.2}).run(), kRight);
 }
 
+TEST_P(Grouped, ManyTokensOfWideExpertsAreSortedIntoACopy) {
+  Case wide = sized(kWide, 300, 4096, 136), unaligned = sized(kWide, 300, 4096, 60);
+  Case by_token = wide, by_group = wide;
+  by_token.b_type = by_group.b_type = DType::e4m3;
+  by_token.scale_b = Scaling::vector;
+  by_group.scale_b = Scaling::block;
+  for (const Case& spec : {wide, unaligned, by_token, by_group}) {
+    MoeTrial trial(context(), {spec, 2, 2, 0.2});
+    EXPECT_EQ(plan(trial.problem(), target("h100")).gate_up.problem.grouping, Grouping::sorted);
+    EXPECT_EQ(trial.run({.constant_b = true}), kRight);
+  }
+}
+
 TEST_P(Grouped, EmptyExtentsAreRight) {
   Case biased = kWide;
   biased.bias = biased.residual = DType::bf16;

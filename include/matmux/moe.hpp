@@ -80,8 +80,9 @@ struct MoeScratch {
 /// The launches for a batch of at most most_tokens().
 ///
 /// One that sorts has a pass that sorts the pairs of a token and an expert, two grouped products, and a pass
-/// that adds up each token's terms. Before each product, 8-bit experts quantise their input. A few tokens
-/// need no sort: they take just the two products, pair by pair, which quantise for themselves.
+/// that adds up each token's terms. Before each product, 8-bit experts quantise their input. For many tokens
+/// and wide experts, that pass also sorts x, whatever the experts' type. A few tokens need no sort: they take
+/// just the two products, pair by pair, which quantise for themselves.
 struct MoePlan {
   struct Product {
     Problem problem;

@@ -108,15 +108,17 @@ class Layer {
         options.stream, options.pdl);
   }
 
-  /// `wide` itself, or its quantised copy, whose scales join the projection's options.
+  /// `wide` itself, or its quantised or sorted copy, whose scales join the projection's options.
   ConstView input_for(const MoePlan::Product& product, Projection& projection, const ConstView& wide,
                       std::int64_t values_at, std::int64_t scales_at) {
     if (!product.quantization) return wide;
-    const View values = scratch_matrix(at(values_at), product.quantization->out, wide.rows, wide.cols);
-    const View scales = scratch_scales(at(scales_at), product.problem, wide.rows);
+    const Quantization& form = *product.quantization;
+    const std::int64_t rows = form.scatters ? pairs_ : wide.rows;
+    const View values = scratch_matrix(at(values_at), form.out, rows, wide.cols);
+    const View scales = scratch_scales(at(scales_at), product.problem, rows);
     const QuantizeOptions options{.pdl = projection.options.pdl, .stream = projection.options.stream};
-    backend_.quantize({values, scales, wide, options, *product.quantization});
-    projection.options.scale_a = scales;
+    backend_.quantize({values, scales, wide, options, form, false, at<int>(plan_.scratch.places)});
+    if (form.has_scales()) projection.options.scale_a = scales;
     return values;
   }
 

@@ -116,15 +116,15 @@ std::size_t precompile(const Device& device, const MoeProblem& like, const std::
                        const std::function<void(std::string_view)>& slowed) {
   std::vector<Problem> problems;
   std::vector<jit::Source> passes;
-  MoeProblem sorted = like.with_tokens(4096);
+  MoeProblem sorted = like.with_tokens(2);
   sorted.sorts = true;
-  // One token goes unsorted wherever any number does.
-  for (const MoePlan& planned : {plan(like.with_tokens(1), device, {}), plan(sorted, device, {})}) {
+  // One token goes unsorted wherever any number does, and the most tokens get a sorted copy wherever any do.
+  for (const MoeProblem& layer : {like.with_tokens(1), sorted, sorted.with_tokens(like.most_tokens())}) {
+    const MoePlan planned = plan(layer, device, {});
     const jit::Dialect dialect = cuda::dialect(device);
     for (const MoePlan::Product* product : {&planned.gate_up, &planned.down}) {
-      std::ranges::copy(catalogue_problems(device, product->problem), std::back_inserter(problems));
-      if (product->quantization)
-        std::ranges::copy(jit::quantize_sources(*product->quantization, dialect), std::back_inserter(passes));
+      problems.append_range(catalogue_problems(device, product->problem));
+      if (product->quantization) passes.append_range(jit::quantize_sources(*product->quantization, dialect));
     }
     if (planned.sorts)
       passes.insert(passes.end(), {jit::route_source(dialect),

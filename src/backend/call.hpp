@@ -51,6 +51,7 @@ struct QuantizeCall {
   const QuantizeOptions& options;
   Quantization form;
   bool batch_invariant = false;
+  const int* places = nullptr;  ///< for a form that scatters
 
   [[nodiscard]] std::string_view operation() const { return form.has_scales() ? "quantize" : "rms_norm"; }
 
@@ -62,9 +63,11 @@ struct QuantizeCall {
             .q = strided(q),
             .scale = strided(scale),
             .sum = strided(add.sum),
-            .m = x.rows,
+            .m = q.rows,
             .k = x.cols,
-            .epsilon = options.epsilon};
+            .epsilon = options.epsilon,
+            .places = places,
+            .top_k = form.scatters ? u32(q.rows / x.rows) : 1};
   }
 };
 

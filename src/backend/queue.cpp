@@ -206,16 +206,16 @@ void Queue::launch(const Quantizers::Passes& passes, const QuantizeCall& call, i
   // A thread takes four runs of eight, unless there are too few rows to fill the GPU that way. That choice
   // sets the order of a norm's sum.
   const bool keeps_order = call.batch_invariant && call.form.normalizes;
-  const std::int64_t elements_a_thread = call.x.rows < units || keeps_order ? 8 : 32;
+  const std::int64_t elements_a_thread = call.q.rows < units || keeps_order ? 8 : 32;
   const auto threads = static_cast<int>(std::clamp<std::int64_t>(
       round_up(ceil_div(call.x.cols, elements_a_thread), 32), 32, call.form.most_threads()));
   QuantizeParams params = call.params();
   if (passes.count > 1) {
     enqueue(passes.kernels[0], {1, 1}, &params, &kNoHooks);
-    enqueue(passes.kernels[1], {std::min(call.x.rows, std::int64_t{units} * (2048 / threads)), threads},
+    enqueue(passes.kernels[1], {std::min(call.q.rows, std::int64_t{units} * (2048 / threads)), threads},
             &params, &kNoHooks);
   }
-  Grid grid{.blocks = call.x.rows, .threads = threads, .joins_a_product = overlaps() && call.x.rows <= units};
+  Grid grid{.blocks = call.q.rows, .threads = threads, .joins_a_product = overlaps() && call.q.rows <= units};
   if (grid.joins_a_product && call.options.prefetch)
     params.prefetch = start_of(call.options.prefetch->transposed());
   if (params.prefetch.lines > 0) grid.blocks = units;

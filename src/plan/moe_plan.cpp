@@ -7,6 +7,7 @@
 #include "plan/moe.hpp"
 #include "plan/packing.hpp"
 #include "plan/passes.hpp"
+#include "plan/ranked_rows.hpp"
 #include "support/fail.hpp"
 
 namespace matmux {
@@ -35,27 +36,48 @@ Product by_pairs(const MoeProblem& layer, Problem product, Grouping grouping) {
   return {product, {}};
 }
 
-Product by_experts(const MoeProblem& layer, const Problem& dense, Grouping grouping) {
-  Product product{dense.grouped(grouping, layer.experts), {}};
-  Problem& p = product.problem;
+/// With a row for each pair.
+Problem sorted_by_expert(const MoeProblem& layer, const Problem& dense) {
+  Problem p = dense.grouped(Grouping::sorted, layer.experts);
   p.m *= layer.top_k;
   p.top_k = layer.top_k;
-  if (grouping == Grouping::sorted) {
-    p.ops.out = p.a.type;
-    p.ops.has_residual = false;
-    p.ops.residual = EpilogueOps{}.residual;
-    p.ops.vectorized = p.n % 4 == 0;
-    p.c_is_aligned = true;
-  }
-  if (is_quantized(p.b)) {
-    product.quantization = {.in = p.a.type,
-                            .out = quantized_type(p.b.type),
-                            .granularity = p.b.block_scaled ? Granularity::group : Granularity::token,
-                            .is_aligned = p.k % 8 == 0 && p.a.layout == Layout::k_major};
-    p.a = {.type = product.quantization->out, .block_scaled = p.b.block_scaled};
-    p.ops.token_scale = !p.b.block_scaled;
-  }
-  return product;
+  return p;
+}
+
+/// Adds the pass that writes the product's input, if that must be quantised or copied.
+Product with_input_pass(Problem p, bool scatters) {
+  const bool quantizes = is_quantized(p.b), by_groups = quantizes && p.b.block_scaled;
+  if (!quantizes && !scatters) return {p, {}};
+  const Quantization pass{.in = p.a.type,
+                          .out = quantizes ? quantized_type(p.b.type) : p.a.type,
+                          .granularity = by_groups ? Granularity::group : Granularity::token,
+                          .is_aligned = p.k % 8 == 0 && p.a.layout == Layout::k_major,
+                          .scatters = scatters};
+  p.a = {.type = pass.out, .block_scaled = by_groups};
+  p.ops.token_scale = quantizes && !by_groups;
+  return {p, {}, pass};
+}
+
+/// Gathering is slower than TMA, and is repeated for each tile along N. So where the tensor cores are the
+/// limit and the experts are wide, a sorted copy of x pays.
+Product gate_up_by_experts(const MoeProblem& layer, const Device& device) {
+  constexpr std::int64_t fewest_rows_an_expert = 256, narrowest = 4096;
+  Problem p = sorted_by_expert(layer, layer.gate_up);
+  const bool copies = device.platform == Platform::cuda && !p.batch_invariant && p.n >= narrowest &&
+                      p.k > 0 && ranked_rows(p) >= fewest_rows_an_expert * layer.experts;
+  if (!copies) p.grouping = Grouping::gathered;
+  return with_input_pass(p, copies);
+}
+
+/// It writes each pair's term, in x's type.
+Product down_by_experts(const MoeProblem& layer) {
+  Problem p = sorted_by_expert(layer, layer.down);
+  p.ops.out = p.a.type;
+  p.ops.has_residual = false;
+  p.ops.residual = EpilogueOps{}.residual;
+  p.ops.vectorized = p.n % 4 == 0;
+  p.c_is_aligned = true;
+  return with_input_pass(p, false);
 }
 
 /// Unsorted pairs save the passes, but read an expert once for each token that chose it.
@@ -111,8 +133,9 @@ MoeScratch lay_out(const MoeProblem& layer, const MoePlan& plan) {
   Allotment early(lasting.end());
   if (plan.down.quantization) scratch.middle = early.take(wide, pairs, down.k);
   if (plan.gate_up.quantization) {
-    scratch.quantized_x = early.take(gate_up.a.type, tokens, gate_up.k);
-    scratch.scales_of_x = early.take_scales(gate_up, tokens);
+    const std::int64_t rows = plan.gate_up.quantization->scatters ? pairs : tokens;
+    scratch.quantized_x = early.take(gate_up.a.type, rows, gate_up.k);
+    scratch.scales_of_x = early.take_scales(gate_up, rows);
   }
   scratch.terms = lasting.take(wide, pairs, down.n);
   scratch.bytes = std::max(lasting.end(), early.end());
@@ -143,8 +166,8 @@ MoePlan plan(const MoeProblem& problem, const Device& device, const TuningTable&
   if (!chosen.sorts && layer.gate_up.batch_invariant)
     fail(ErrorKind::argument, "plan: a batch-invariant layer always sorts, but sorts is false");
   if (chosen.sorts) {
-    chosen.gate_up = by_experts(layer, layer.gate_up, Grouping::gathered);
-    chosen.down = by_experts(layer, layer.down, Grouping::sorted);
+    chosen.gate_up = gate_up_by_experts(layer, device);
+    chosen.down = down_by_experts(layer);
     const EpilogueOps& last = layer.down.ops;
     chosen.sum_ops = {.out = last.out,
                       .has_residual = last.has_residual,

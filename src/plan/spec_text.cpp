@@ -50,7 +50,7 @@ MATMUX_FIELDS(EpilogueOps, out, token_scale, channel_scale, has_bias, bias, acti
               residual, has_out_scale, vectorized, has_limit, interleaved)
 MATMUX_FIELDS(KernelSpec, tiling, loop, store, epilogue, specialization)
 MATMUX_FIELDS(Quantization, in, out, granularity, is_static, normalizes, norm_weight, adds_residual, residual,
-              is_aligned)
+              is_aligned, scatters)
 
 template <class... Values>
 std::string initialiser(std::string_view type, std::string_view names, const Values&... values) {

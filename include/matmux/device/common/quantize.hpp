@@ -20,6 +20,7 @@ struct Quantization {
   bool adds_residual = false;
   DType residual = DType::f32;
   bool is_aligned = true;  ///< every row may be accessed eight elements at a time
+  bool scatters = false;   ///< For moe(): the result has a row for each pair, in sorted order.
 
   [[nodiscard]] MATMUX_FN constexpr bool has_scales() const { return size_of(out) == 1; }
 
@@ -45,6 +46,9 @@ struct QuantizeParams {
   i64 m, k;
   float epsilon;
   Prefetch prefetch{};
+  // Where it scatters. See RouteParams.
+  const int* places = nullptr;
+  u32 top_k = 1;
 };
 
 /// The largest magnitude so far. FP8 keeps a NaN in its own element, so there it is passed over. INT8 cannot,

@@ -200,20 +200,22 @@ class Quantize {
   }
 
   template <int kBatch>
-  static MATMUX_DEVICE void write(const Params& p, i64 row) {
+  static MATMUX_DEVICE void write(const Params& p, i64 item) {
+    const i64 from = Q.scatters ? u32(item) / p.top_k : item, row = Q.scatters ? p.places[item] : item;
+    if (Q.scatters && row < 0) return;
     constexpr bool measures = Q.normalizes || kFindsRowScale;
     Batch<kBatch> held;
     // Read first, so that it arrives while the row is measured.
     float scale = Q.granularity == Granularity::tensor ? *p.scale.at<float>(0, 0) : 1;
     const bool is_held = measures && p.k <= batch_length(kBatch);
-    const Measure whole = measures ? measure(p, row, held, is_held) : Measure{0, 1};
+    const Measure whole = measures ? measure(p, from, held, is_held) : Measure{0, 1};
     if constexpr (kFindsRowScale) {
       scale = scale_for(whole.peak, Q.out);
       if (threadIdx.x == 0) *p.scale.at<float>(row, 0) = scale;
     }
 #pragma unroll 1
     for (i64 first = 0; first < p.k; first += batch_length(kBatch)) {
-      if (!is_held) load_batch(p, row, first, held, true);
+      if (!is_held) load_batch(p, from, first, held, true);
 #pragma unroll
       for (int turn = 0; turn < kBatch; ++turn) {
         if (first + turn * blockDim.x * kRun < p.k)

@@ -32,7 +32,7 @@ sources = $(shell find include src bench cli examples python tests -name '*.[ch]
 
 lint: build
 	scripts/setup --lint
-	clang-format --dry-run -Werror $(sources)
+	clang-format-22 --dry-run -Werror $(sources)
 	printf '%s\n' $(filter %.cpp,$(sources)) | xargs -P "$$(nproc)" -n 1 clang-tidy-22 -p build --quiet
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
@@ -40,7 +40,7 @@ lint: build
 
 format:
 	scripts/setup --lint
-	clang-format -i $(sources)
+	clang-format-22 -i $(sources)
 	.venv/bin/ruff format
 
 clean:

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cstdio>
+#include <ranges>
 
 #include "cli/report_file.hpp"
 #include "cli/sweep.hpp"
@@ -136,9 +137,10 @@ Point measure(OperandPool& pool, const MoeProblem& layer, std::span<const Mode> 
 
 void print_summary(const std::vector<Point>& points, std::span<const Mode> modes) {
   for (const std::string_view range : kRanges) {
-    std::vector<Point> compared;
-    std::copy_if(points.begin(), points.end(), std::back_inserter(compared),
-                 [&](const Point& point) { return point.peer_us && range_of(point.size.m) == range; });
+    const auto is_compared = [&](const Point& point) {
+      return point.peer_us && range_of(point.size.m) == range;
+    };
+    const auto compared = points | std::views::filter(is_compared) | std::ranges::to<std::vector>();
     if (compared.empty()) continue;
     fmt::print("{:<8} {:>3} points, geometric-mean speed-up:", range, compared.size());
     for (std::size_t mode = 0; mode < modes.size(); ++mode) {

@@ -79,7 +79,7 @@ std::optional<Encoding> encoding_of(std::string_view code) {
   if (code == "f1") return Encoding::of(DType::e5m2);
   if (code == "V1" || code == "V2") return Encoding{Kind::opaque, code[1] - '0'};
   if (code.size() == 2 && std::strchr("iu", code[0]) != nullptr &&
-      std::string_view("1248").find(code[1]) != std::string_view::npos) {
+      std::string_view("1248").contains(code[1])) {
     return Encoding{code[0] == 'i' ? Kind::signed_integer : Kind::unsigned_integer, code[1] - '0'};
   }
   return std::nullopt;

@@ -161,7 +161,7 @@ void read_order(PackedInput& weight, Layer& layer, int64_t groups) {
   layer.require_words(index, {weight.k});
   const auto group_of = [&](int64_t k) { return element_of<int>(index, k); };
   weight.order.resize(weight.k);
-  std::iota(weight.order.begin(), weight.order.end(), 0);
+  std::ranges::iota(weight.order, 0);
   std::ranges::stable_sort(weight.order, {}, group_of);
   weight.group = std::ranges::count(weight.order, 0, group_of);
   for (int64_t k = 0; k < weight.k; ++k) {

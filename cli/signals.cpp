@@ -16,7 +16,7 @@ void clean_up_on_signals() {
   sigset_t endings;
   sigemptyset(&endings);
   for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
-    struct sigaction inherited {};
+    struct sigaction inherited{};
     ::sigaction(number, nullptr, &inherited);
     if (inherited.sa_handler != SIG_IGN) sigaddset(&endings, number);  // as nohup ignores a hang-up
   }

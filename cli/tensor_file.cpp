@@ -48,7 +48,7 @@ Tensor read_tensor(const TensorPath& path) {
 
 void read_elements(Tensor& tensor, const InputFile& file, std::uint64_t offset, std::uint64_t stated_bytes,
                    bool big_endian) {
-  const bool is_empty = std::find(tensor.shape.begin(), tensor.shape.end(), 0) != tensor.shape.end();
+  const bool is_empty = std::ranges::contains(tensor.shape, 0);
   std::uint64_t needed = is_empty ? 0 : tensor.encoding.bytes;
   for (const std::int64_t extent : tensor.shape) {
     if (extent < 0 || __builtin_mul_overflow(needed, extent, &needed)) {

@@ -1,9 +1,6 @@
 # Finds the libraries. One that the system lacks is put in the build directory, without root, so that a compiler
 # is all that a build needs: from the system's own packages where there is apt, else from a pinned release.
 include(FetchContent)
-if(POLICY CMP0135)
-  cmake_policy(SET CMP0135 NEW)
-endif()
 
 set(unpacked "${PROJECT_BINARY_DIR}/packages")
 list(APPEND CMAKE_PREFIX_PATH "${unpacked}/usr")
@@ -63,22 +60,23 @@ macro(matmux_library name version package repository commit)
   endif()
   if(NOT ${name}_FOUND)
     matmux_fetch(${name} ${repository} ${commit})
-    add_subdirectory("${fetched}" ${name} EXCLUDE_FROM_ALL)
+    add_subdirectory("${fetched}" ${name} EXCLUDE_FROM_ALL SYSTEM)
   endif()
   if(NOT TARGET ${name}::${name})
     add_library(${name}::${name} ALIAS ${name})
   endif()
 endmacro()
 
-matmux_header_library(cli11 CLI/CLI.hpp libcli11-dev CLIUtils/CLI11 4160d259d961cd393fd8d67590a8c7d210207348) # 2.5.0
-matmux_header_library(json nlohmann/json.hpp nlohmann-json3-dev nlohmann/json 9cca280a4d0ccf0c08f47a99aa71d1b0e52f8d03) # 3.11.3
-matmux_header_library(xxhash xxhash.h libxxhash-dev Cyan4973/xxHash bbb27a5efb85b92a0486cf361a8635715a53f6ba) # 0.8.2
+matmux_header_library(cli11 CLI/CLI.hpp libcli11-dev CLIUtils/CLI11 cbd58a3696887b34c70949aef21a71735a0c2ad5) # 2.7.2
+matmux_header_library(json nlohmann/json.hpp nlohmann-json3-dev nlohmann/json 55f93686c01528224f448c19128836e7df245f72) # 3.12.0
+matmux_header_library(xxhash xxhash.h libxxhash-dev Cyan4973/xxHash c87183a77d67f7d37e3d2d1b7eaac5e7c695e4f0) # 0.8.4
 
 foreach(part CONTRIB EXAMPLES INSTALL TESTS)
   set(HWY_ENABLE_${part} OFF CACHE BOOL "")
 endforeach()
-matmux_library(fmt 9 libfmt-dev fmtlib/fmt 40626af88bd7df9a5fb80be7b25ac85b122d6c21) # 11.2.0
-matmux_library(hwy 1.0.3 libhwy-dev google/highway ac0d5d297b13ab1b89f48484fc7911082d76a93f) # 1.3.0
+# Under C++23, std::format adds seconds to the compilation of each file that uses it, and fmt does not.
+matmux_library(fmt 9 libfmt-dev fmtlib/fmt 208219daff58f2a7438f6931cc2ddc358acf33ef) # 12.2.1
+matmux_library(hwy 1.0.3 libhwy-dev google/highway 2607d3b5b0113992fe84d3848859eae13b3b52c1) # 1.4.0
 
 # The kernels keep vectors in arrays, which rules out those of unknown length, and use nothing beyond AVX-512.
 add_library(matmux_highway INTERFACE)

@@ -1,6 +1,6 @@
 # matmux_add_fused_executable(<name> <file.cu> [INCLUDES <directory>...] [LIBRARIES <target>...])
 # builds a program whose hooks are __device__
-# lambdas. It calls nvcc itself, since CMake before 3.25.2 cannot ask it for C++20. A project that has CUDA enabled
+# lambdas. It calls nvcc itself, so that the project need not enable CUDA as a language. One that has
 # needs only the same flags. Without nvcc it says so, and makes no target.
 function(matmux_add_fused_executable name source)
   cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "INCLUDES;LIBRARIES")

@@ -132,9 +132,7 @@ TEST(Precompile, ASlowKernelIsAnErrorUnlessTheCallerTakesItsName) {
   const auto take = [&](std::string_view kernel) { slowed.emplace_back(kernel); };
   EXPECT_EQ(precompile(target("h100"), {&problem, 1}, cache.path(), {}, take), 1);
   EXPECT_THAT(slowed, testing::ElementsAre(HasSubstr("sm90_persistent")));
-  EXPECT_THAT(error_of([&] {
-                precompile(target("h100"), {&problem, 1}, cache.path());
-              }),
+  EXPECT_THAT(error_of([&] { precompile(target("h100"), {&problem, 1}, cache.path()); }),
               HasSubstr("stack frame"));
 }
 

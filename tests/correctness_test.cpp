@@ -64,7 +64,7 @@ TEST_P(Correctness, EmptyProblems) {
 }
 
 TEST_P(Correctness, ViewsAndMisalignedPointers) {
-  for (Placement Case::*operand : {&Case::a, &Case::b, &Case::c}) {
+  for (Placement Case::* operand : {&Case::a, &Case::b, &Case::c}) {
     Case corner{512, 512, 512};
     (corner.*operand).padding = 512;
     EXPECT_EQ(fault_in(corner), kRight);

@@ -129,7 +129,7 @@ TEST_P(Grouped, ManyTokensOfWideExpertsAreSortedIntoACopy) {
   Case wide = sized(kWide, 300, 4096, 136), unaligned = sized(kWide, 300, 4096, 60);
   Case by_token = wide, by_group = wide;
   by_token.b_type = by_group.b_type = DType::e4m3;
-  by_token.scale_b = Scaling::vector;
+  by_token.scale_b = Scaling::line;
   by_group.scale_b = Scaling::block;
   for (const Case& spec : {wide, unaligned, by_token, by_group}) {
     MoeTrial trial(context(), {spec, 2, 2, 0.2});

@@ -43,9 +43,7 @@ TEST_F(PlainLambdas, AnExceptionReachesTheCaller) {
 }
 
 TEST_F(PlainLambdas, TextIsRefusedOnTheCpu) {
-  EXPECT_THAT(error_of([&] {
-                Trial(context(), {4, 4, 4}).enqueue({.epilogue = "v"});
-              }),
+  EXPECT_THAT(error_of([&] { Trial(context(), {4, 4, 4}).enqueue({.epilogue = "v"}); }),
               HasSubstr("need a GPU"));
 }
 
@@ -91,9 +89,7 @@ TEST(TextHooks, AMistakeReturnsTheCompilersMessage) {
                    .buffers = {{"gain", DType::bf16}}};
   EXPECT_EQ(precompile(target("h100"), {&problem, 1}, cache.path()), 1);
   problem.hooks.map = "v * gian[col]";
-  EXPECT_THAT(error_of([&] {
-                precompile(target("h100"), {&problem, 1}, cache.path());
-              }),
+  EXPECT_THAT(error_of([&] { precompile(target("h100"), {&problem, 1}, cache.path()); }),
               AllOf(HasSubstr("epilogue(1)"), HasSubstr("\"gian\" is undefined")));
 }
 

@@ -76,10 +76,10 @@ TEST(ProblemForm, DescribesWhatACallWithSuchOperandsIs) {
         {.scales = "channel", .weights = "i8"},
         {.weights = "int4", .group = 64, .has_zero_points = true, .scale_dtype = "f16"},
         {.activation = "swiglu_oai",
-        .limit = 7,
-        .interleaved = true,
-        .batch_invariant = true,
-        .weights = "nvfp4"}}) {
+         .limit = 7,
+         .interleaved = true,
+         .batch_invariant = true,
+         .weights = "nvfp4"}}) {
     for (const auto grouping :
          {&tools::ProblemForm::batch, &tools::ProblemForm::offsets, &tools::ProblemForm::counts}) {
       tools::ProblemForm grouped = form;

@@ -99,7 +99,7 @@ const FusedKernels& fused_kernels(std::index_sequence<kIndex...>) {
 /// matmul() with a map, a sink, or both in that order, as in hooks.hpp. `kIn` and `kOut` are the types to
 /// compile the fused kernels for.
 template <DType kIn = DType::e4m3, DType kOut = default_output(kIn, true), class First, class... Second>
-requires detail::kIsForDevice<First>
+  requires detail::kIsForDevice<First>
 void matmul(const View& c, const ConstView& a, const ConstView& b, const Context& context,
             const Options& options, const First& first, const Second&... second) {
   static_assert((detail::kIsForDevice<Second> && ...), "a __device__ map needs a __device__ sink");

@@ -136,9 +136,9 @@ constexpr bool kIsForDevice = false;
 /// matmul() with a map, a sink, or both in that order. They are called from many threads at once, after the
 /// whole K sum and the built-in steps, and exactly once for each element of c.
 template <class First, class... Second>
-requires(!detail::kIsForDevice<First>) void matmul(const View& c, const ConstView& a, const ConstView& b,
-                                                   const Context& context, const Options& options,
-                                                   const First& first, const Second&... second) {
+  requires(!detail::kIsForDevice<First>)
+void matmul(const View& c, const ConstView& a, const ConstView& b, const Context& context,
+            const Options& options, const First& first, const Second&... second) {
   const auto both = detail::gather(first, second...);
   using Both = decltype(both);
   const detail::ErasedHooks hooks{Both::has_map, Both::has_sink, &both, detail::run_on_host<Both>};

@@ -68,8 +68,8 @@ inline View matrix_of(CallFrame& call, Array& array, std::size_t fewest_dimensio
 
 /// The shape that has the first array's leading dimensions, and then `cols`.
 inline std::vector<std::int64_t> per_token(CallFrame& call, std::int64_t cols) {
-  std::vector<std::int64_t> shape(call.first().shape().begin(), call.first().shape().end());
-  shape.back() = cols;
+  std::vector<std::int64_t> shape(std::from_range, call.first().leading());
+  shape.push_back(cols);
   return shape;
 }
 

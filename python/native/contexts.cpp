@@ -45,7 +45,7 @@ Context context_named(nb::handle device) { return contexts().make(device.is_none
 
 void use_tuning_rows(const std::vector<TuningRow>& rows) {
   Contexts& all = contexts();
-  all.tuning_rows.insert(all.tuning_rows.end(), rows.begin(), rows.end());
+  all.tuning_rows.append_range(rows);
   all.by_device.clear();
 }
 

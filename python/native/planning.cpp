@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <numeric>
+#include <ranges>
 
 #include "python/native/bindings.hpp"
 #include "python/native/contexts.hpp"
@@ -90,8 +91,7 @@ nb::object explain(std::int64_t m, std::int64_t n, std::int64_t k,
 void prepare(const Shapes& shapes, const std::optional<Sizes>& ms, nb::handle device,
              const nb::kwargs& form) {
   constexpr std::int64_t default_largest_m = 16384;
-  Sizes every_m(default_largest_m);
-  std::iota(every_m.begin(), every_m.end(), 1);
+  const auto every_m = std::views::iota(std::int64_t{1}, default_largest_m + 1) | std::ranges::to<Sizes>();
   const std::vector<tools::Size> sizes = sizes_from("prepare", shapes, ms.value_or(every_m));
   const tools::ProblemForm described = form_from("prepare", form);
   const Context context = context_named(device);

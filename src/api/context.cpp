@@ -16,9 +16,9 @@ TuningTable tuning_for(const ContextOptions& options) {
       options.tuning_table.empty() ? environment("MATMUX_TUNING") : options.tuning_table.string();
   if (!path.empty()) {
     const TuningTable own = TuningTable::load(path);
-    table.rows.insert(table.rows.end(), own.rows.begin(), own.rows.end());
+    table.rows.append_range(own.rows);
   }
-  table.rows.insert(table.rows.end(), options.tuning_rows.begin(), options.tuning_rows.end());
+  table.rows.append_range(options.tuning_rows);
   return table;
 }
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <mutex>
+#include <ranges>
 
 #include "api/state.hpp"
 #include "plan/groups.hpp"
@@ -33,7 +34,7 @@ void Context::prepare(std::span<const Problem> problems, const Progress& progres
     if (is_empty(problem)) return;
     KernelKey key(problem, plan(problem, device(), tuning()));
     const std::lock_guard lock(mutex);
-    if (std::find(seen.rbegin(), seen.rend(), key) != seen.rend()) return;
+    if (std::ranges::contains(seen | std::views::reverse, key)) return;
     seen.push_back(std::move(key));
     distinct.push_back(&problem);
   });

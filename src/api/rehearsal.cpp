@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <ranges>
 #include <set>
 #include <utility>
 
@@ -18,7 +19,7 @@ thread_local Rehearsal* current = nullptr;
 
 template <class Call>
 void add_once(std::vector<Call>& calls, const Call& call) {
-  if (std::ranges::find(calls, call) == calls.end()) calls.push_back(call);
+  if (!std::ranges::contains(calls, call)) calls.push_back(call);
 }
 
 /// From 2 on, the numbers of rows that stand for all up to `most_rows`, and the larger powers of two.
@@ -43,7 +44,7 @@ std::vector<std::int64_t> sizes_for(const MoeProblem& largest, const TuningTable
     sorted.m *= top_k;
     for (const std::int64_t pairs : ends_of_runs(sorted, table)) counts.insert(pairs / top_k);
   }
-  return completed({counts.begin(), counts.end()}, tokens);
+  return completed({std::from_range, counts}, tokens);
 }
 
 using Choice = std::vector<std::pair<Config, KernelSpec>>;

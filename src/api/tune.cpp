@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <chrono>
 #include <optional>
+#include <ranges>
 
 #include "plan/groups.hpp"
 #include "support/fail.hpp"
@@ -32,7 +33,7 @@ void time_and_rank(const Contest& contest, std::span<TimedCandidate> timings, in
   std::vector<timing::RecordedCalls> contenders;
   for (const TimedCandidate& timed : timings) contenders.push_back(contest.record(timed.candidate.config));
   const std::vector<double> times = timing::time_interleaved(contenders, rounds, seconds);
-  for (std::size_t i = 0; i < timings.size(); ++i) timings[i].microseconds = times[i];
+  for (auto [timed, us] : std::views::zip(timings, times)) timed.microseconds = us;
   std::ranges::stable_sort(timings, {}, &TimedCandidate::microseconds);
 
   // The cost model breaks ties. Large products run at the GPU's power limit, where interleaved kernels share

@@ -77,7 +77,7 @@ void run_to_end(std::vector<std::string>& command, const fs::path& log) {
 std::optional<std::string> find_program(const std::vector<std::string>& names) {
   const std::string search_path = environment("PATH");
   for (const std::string& name : names) {
-    const bool is_path = name.find('/') != std::string::npos;
+    const bool is_path = name.contains('/');
     for (const std::string_view directory : split(search_path, ':')) {
       const fs::path file = is_path ? fs::path(name) : fs::path(directory) / name;
       if ((is_path || file.is_absolute()) && ::access(file.c_str(), X_OK) == 0) return file.string();

@@ -41,8 +41,7 @@ std::string_view feature_refusal(const FamilyRules& rules, const Problem& proble
       {grouping != Grouping::none, Feature::groups, "the family takes no batches or groups"},
       {goes_by_pairs(grouping), Feature::pairs, "the family takes no unsorted pairs"}};
   for (const Need& need : needs) {
-    if (need.is_present && std::ranges::find(rules.features, need.feature) == rules.features.end())
-      return need.refusal;
+    if (need.is_present && !std::ranges::contains(rules.features, need.feature)) return need.refusal;
   }
   return {};
 }
@@ -71,7 +70,7 @@ std::vector<Config> catalogue(const Device& device) {
   for (const Grouping grouping : {Grouping::none, Grouping::batched, Grouping::sorted, Grouping::pairs}) {
     for (const DType a : {DType::e4m3, DType::bf16}) {
       for (const Config& config : catalogue(device, {.a = {a}, .grouping = grouping})) {
-        if (std::ranges::find(configs, config) == configs.end()) configs.push_back(config);
+        if (!std::ranges::contains(configs, config)) configs.push_back(config);
       }
     }
   }

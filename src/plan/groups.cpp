@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <numbers>
+#include <utility>
 
 namespace matmux {
 namespace {
@@ -55,7 +56,7 @@ double likely_matrices(const Problem& p) {
 std::string_view name_of(Grouping grouping) {
   constexpr std::array names{"none",   "batched",  "counts", "offsets",
                              "sorted", "gathered", "pairs",  "summed_pairs"};
-  return names.at(static_cast<std::size_t>(grouping));
+  return names.at(std::to_underlying(grouping));
 }
 
 }  // namespace matmux

@@ -25,8 +25,7 @@ class Planner {
   /// Lambdas reach a kernel that was not compiled with them only through the reducer.
   [[nodiscard]] Config reaching_hooks(Config config) const {
     if (!problem_.hooks.are_compiled || device_.platform == Platform::cpu) return config;
-    const bool is_listed =
-        std::find(fused_.begin(), fused_.end(), Config{config.family, config.tiling}) != fused_.end();
+    const bool is_listed = std::ranges::contains(fused_, Config{config.family, config.tiling});
     if (!is_listed || (has_unaligned_operand() && !config.repack)) config.planes = std::max(config.planes, 1);
     return config;
   }
@@ -73,10 +72,8 @@ class Planner {
 
   [[nodiscard]] Plan settle(const Candidate& choice, PlanSource source,
                             std::vector<Candidate> candidates) const {
-    const auto is_choice = [&](const Candidate& other) { return other.config == choice.config; };
-    if (std::none_of(candidates.begin(), candidates.end(), is_choice)) {
-      candidates.insert(std::upper_bound(candidates.begin(), candidates.end(), choice, is_better), choice);
-    }
+    if (!std::ranges::contains(candidates, choice.config, &Candidate::config))
+      candidates.insert(std::ranges::upper_bound(candidates, choice, is_better), choice);
     const Problem seen = kernel_problem(choice.config, problem_);
     return {.config = choice.config,
             .kernel_problem = seen,

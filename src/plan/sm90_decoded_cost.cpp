@@ -22,9 +22,9 @@ constexpr double kByteClocks = 250;
 constexpr double kInt4ToFp8Clocks = 147;
 
 // A K step.
-constexpr double kStageClocks = 106;     ///< of each warpgroup's barriers and addresses
-constexpr double kDecodeOverlap = 1.86;  ///< How sharply the longer of decoding and multiplying wins.
-constexpr double kChunkLatency = 115;    ///< the clocks that a lone warpgroup idles between two chunks
+constexpr double kStageClocks = 106;        ///< of each warpgroup's barriers and addresses
+constexpr double kDecodeOverlap = 1.86;     ///< How sharply the longer of decoding and multiplying wins.
+constexpr double kChunkLatency = 115;       ///< the clocks that a lone warpgroup idles between two chunks
 constexpr double kLoneDecodeShare = 0.894;  ///< of its decoding, which its own wgmma does not hide
 constexpr double kNarrowWgmmaClocks = 137;  ///< to read its 64 rows from shared memory
 constexpr double kPromotionClocks = 161;
@@ -32,28 +32,30 @@ constexpr double kSwappedScaleClocks = 0.714;  ///< for each column
 constexpr double kWarpgroupOverlap = 6.51;
 constexpr double kSmBytesPerUs = 109e3;
 constexpr double kGatheredBytesPerUs = 27.5e3;
-constexpr double kRoundTripUs = 0.85;     ///< from a stage's release until its first bytes are back
+constexpr double kRoundTripUs = 0.85;  ///< from a stage's release until its first bytes are back
 constexpr double kRefillBytesPerUs = 59.9e3;
-constexpr double kEarlyChunks = 0.234;       ///< A decoder needs a stage so long before it multiplies with it.
+constexpr double kEarlyChunks = 0.234;   ///< A decoder needs a stage so long before it multiplies with it.
 constexpr double kL2BytesPerUs = 543e6;  ///< not a limit, but the clocks that the traffic's power costs
 
 // A tile's start and end.
 constexpr double kTileUs = 0.418;
 constexpr double kTileClocksPerValue = 12.2;
-constexpr double kBlockUs = 2.45;       ///< from a block's start until its first stage is full
+constexpr double kBlockUs = 2.45;        ///< from a block's start until its first stage is full
 constexpr double kSharedSumUs = 0.0358;  ///< for each thousand sums that go through shared memory
 constexpr double kClusterUs = 0.389;
 constexpr double kClusterSumUs = 0.0349;
-constexpr double kHiddenShare = 0.474;  ///< of these pauses, which remains where another block or warpgroup fills them
+constexpr double kHiddenShare =
+    0.474;  ///< of these pauses, which remains where another block or warpgroup fills them
 
 // The launch.
 constexpr double kLaunchUs = 0.838;
 constexpr double kFullSmUs = 0.273;  ///< further, where the next launch cannot start beside this one
-constexpr double kSharedSmCost = 1.02;  ///< where the launches that overlap put two blocks on some SMs and none on others
+constexpr double kSharedSmCost =
+    1.02;  ///< where the launches that overlap put two blocks on some SMs and none on others
 constexpr double kCrowding = 1.81;  ///< where clusters fit only by sharing SMs
 constexpr double kMemoryEfficiency = 0.92;
 constexpr double kLastWaveShare = 0.1;  ///< of a wave's time, during which the memory is not kept busy
-constexpr double kSpareTiles = 0.507;  ///< above the mean, on the busiest SM, where their number is random
+constexpr double kSpareTiles = 0.507;   ///< above the mean, on the busiest SM, where their number is random
 constexpr double kMemoryOverlap = 2.93;
 
 double decoding_clocks(const Mainloop& loop) {
@@ -80,7 +82,8 @@ StepClocks step_clocks(const Geometry& g) {
     const double issue =
         units * (decoding_clocks(g.loop) + (g.promotes ? g.cols : 0)) + kStageClocks * warpgroups;
     const double shared = soft_max({tensor, issue}, kDecodeOverlap);
-    return {shared, soft_max({tensor, issue * kLoneDecodeShare}, kDecodeOverlap) / warpgroups + g.chunks() * kChunkLatency};
+    return {shared, soft_max({tensor, issue * kLoneDecodeShare}, kDecodeOverlap) / warpgroups +
+                        g.chunks() * kChunkLatency};
   }
   const double scales = g.loop.block_scaled() && g.tiling.swap ? kSwappedScaleClocks * g.cols : 0;
   const double tensor = mma_tiles * g.k_blocks * std::max(2.0 * g.cols, kNarrowWgmmaClocks + g.cols);

@@ -39,7 +39,7 @@ const TuningTable& TuningTable::built_in() {
     TuningTable all;
     for (const EmbeddedFile& file : embedded_tuning_tables()) {
       const TuningTable part = parse(file.text, file.name);
-      all.rows.insert(all.rows.end(), part.rows.begin(), part.rows.end());
+      all.rows.append_range(part.rows);
     }
     return all;
   }();

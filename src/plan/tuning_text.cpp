@@ -37,7 +37,7 @@ class Header {
   /// Empty unless the first line of `text` is a header.
   static std::optional<Header> at(std::string_view text) {
     const std::string_view line = csv::first_line(text);
-    if (lowercase(line).find("format") == std::string::npos) return std::nullopt;
+    if (!lowercase(line).contains("format")) return std::nullopt;
     for (const char separator : {',', ';', '\t', '|'}) {
       const Header header(line, separator);
       if (header.has("format") && header.has("config")) return Header(text, separator);

@@ -156,7 +156,7 @@ void Argument::require_shape(std::int64_t rows, std::int64_t cols) const {
 }
 
 void Argument::require_type(std::initializer_list<DType> allowed) const {
-  if (std::find(allowed.begin(), allowed.end(), view.type) != allowed.end()) return;
+  if (std::ranges::contains(allowed, view.type)) return;
   std::vector<std::string_view> names(allowed.size());
   std::transform(allowed.begin(), allowed.end(), names.begin(), [](DType type) { return name_of(type); });
   fail(ErrorKind::type, "{}: {} must be {}, but it is {}", operation, name, fmt::join(names, " or "),

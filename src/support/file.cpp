@@ -80,7 +80,7 @@ std::string InputFile::read(std::uint64_t offset, std::uint64_t bytes, std::stri
 void write_atomically(const fs::path& path, std::initializer_list<std::string_view> parts, Keep keep) {
   const bool is_document = keep == Keep::as_document;
   const fs::path target = is_document ? follow_links(path) : path;
-  struct stat old {};
+  struct stat old{};
   const bool replaces = is_document && ::stat(target.c_str(), &old) == 0;
   if (replaces && !S_ISREG(old.st_mode)) {
     fail(ErrorKind::file, "cannot write {}: it is not a regular file", path.string());

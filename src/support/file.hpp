@@ -41,7 +41,7 @@ class InputFile {
  private:
   std::string name_;
   Descriptor descriptor_;
-  struct stat status_ {};
+  struct stat status_{};
 };
 
 enum class Keep {

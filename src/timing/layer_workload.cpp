@@ -25,7 +25,7 @@ MoeProblem checked(const MoeProblem& p) {
 
 std::vector<std::int64_t> draw_routing(const MoeProblem& p, std::mt19937& random) {
   std::vector<std::int64_t> experts(p.experts), ids;
-  std::iota(experts.begin(), experts.end(), 0);
+  std::ranges::iota(experts, 0);
   for (std::int64_t token = 0; token < p.gate_up.m; ++token) {
     for (std::int64_t slot = 0; slot < p.top_k; ++slot) {
       std::swap(experts[slot], experts[slot + random() % (p.experts - slot)]);

@@ -288,7 +288,7 @@ std::vector<double> time_interleaved(const std::vector<RecordedCalls>& contender
   for (const RecordedCalls& contender : contenders) contender.replay();
   std::vector<std::vector<double>> times(contenders.size());
   std::vector<std::size_t> order(contenders.size());
-  std::iota(order.begin(), order.end(), 0);
+  std::ranges::iota(order, 0);
   std::mt19937 random(1);
   double elapsed = 0;
   for (int round = 0; round < rounds || elapsed < seconds; ++round) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <memory>
+#include <ranges>
 
 #include "plan/passes.hpp"
 #include "verify/exercises.hpp"
@@ -70,7 +71,7 @@ std::vector<Entry> entries_for(const Exercise& exercise, std::size_t number, con
                                std::vector<Verdict>& verdicts, const Device& device) {
   const std::vector<Config> every = catalogue(device), meant = catalogue(device, product.mainloop());
   const auto is_among = [](const std::vector<Config>& configs, const Config& config) {
-    return std::ranges::find(configs, config) != configs.end();
+    return std::ranges::contains(configs, config);
   };
   std::vector<Entry> entries;
   for (Verdict& verdict : verdicts) {
@@ -99,7 +100,7 @@ std::vector<Verdict> selftest(const Context& context, const std::vector<Config>&
                               const std::function<void(std::size_t, std::size_t)>& progress) {
   constexpr std::array levels{Pdl::off, Pdl::on, Pdl::at_beginning, Pdl::no_wait};
   std::vector<Verdict> verdicts(configs.size());
-  for (std::size_t i = 0; i < configs.size(); ++i) verdicts[i].config = configs[i];
+  for (auto [verdict, config] : std::views::zip(verdicts, configs)) verdict.config = config;
 
   const std::vector<Exercise> all = exercises(scope.small);
   for (std::size_t number = 0; number < all.size(); ++number) {

@@ -73,9 +73,7 @@ TEST(SetUp, AMailboxTakesHandlesOnlyFromThoseWhoKnowItsPassword) {
   EXPECT_THAT(error_of([&] { std::ignore = receiver.receive(); }), HasSubstr("could not receive"));
 
   const comm::Mailbox::Address gone = comm::Mailbox().address();
-  EXPECT_THAT(error_of([&] {
-                sender.send(3, gone, {0, STDERR_FILENO});
-              }),
+  EXPECT_THAT(error_of([&] { sender.send(3, gone, {0, STDERR_FILENO}); }),
               HasSubstr("rank 3 is out of reach"));
 }
 
@@ -117,8 +115,7 @@ class Fallback : public PathTest {
   void SetUp() override { open_for(Path::multimem); }
 
   /// The path that all report, once it has summed, and then why the others were passed over.
-  std::vector<std::string> outcome(
-      int size, const std::function<void(int)>& before = [](int) {}) {
+  std::vector<std::string> outcome(int size, const std::function<void(int)>& before = [](int) {}) {
     Ranks ranks(context(), size, {.buffer_bytes = 4096}, before);
     std::vector<MirroredMatrix> x;
     x.reserve(size);

@@ -165,10 +165,9 @@ TEST_F(Metal, BadHooksAreExplained) {
   EXPECT_THAT(error_of([&] { trial.enqueue({.epilogue = "v * gian"}); }),
               AllOf(HasSubstr("could not compile"), HasSubstr("epilogue:1"), HasSubstr("gian")));
   EXPECT_THAT(error_of([&] { trial.enqueue({.epilogue = "v // \xff"}); }), HasSubstr("UTF-8"));
-  EXPECT_THAT(error_of([&] {
-                trial.enqueue({.epilogue = "v * x[col]", .buffers = {{"x", bytes.device()}}});
-              }),
-              HasSubstr("the buffer x is e4m3"));
+  EXPECT_THAT(
+      error_of([&] { trial.enqueue({.epilogue = "v * x[col]", .buffers = {{"x", bytes.device()}}}); }),
+      HasSubstr("the buffer x is e4m3"));
 }
 
 TEST_F(Metal, QuantizeIsRefused) {

@@ -264,7 +264,7 @@ class Decoder {
   /// some processors.
   template <int kStep, int kOdd>
   static HWY_INLINE Vector fp4_at(Bits word, Vector scale) {
-    const Bits code = fp4_bits < kStep, kOdd != 0 ? 0 : 16 > (word);
+    const Bits code = fp4_bits<kStep, kOdd != 0 ? 0 : 16>(word);
     const Vector read = as_floats(hn::Add(hn::And(code, bits(7U << 22)), bits(126U << 23)));
     const Vector size = hn::Min(read, hn::MulSub(read, hn::Set(Floats(), 2), hn::Set(Floats(), 1)));
     return hn::Mul(hn::OrAnd(size, as_floats(code), hn::SignBit(Floats())), scale);

@@ -80,10 +80,9 @@ HWY_INLINE auto load_widened(const Int8* from) {
 }
 
 template <class In>
-constexpr bool kHasVectorLoad = std::is_same_v<In, float> || std::is_same_v<In, Bf16> ||
-                                std::is_same_v<In, Int8> ||
-                                (kHasHalfConversion && (std::is_same_v<In, F16> || std::is_same_v<In, E4m3> ||
-                                                        std::is_same_v<In, E5m2>));
+constexpr bool kHasVectorLoad =
+    std::is_same_v<In, float> || std::is_same_v<In, Bf16> || std::is_same_v<In, Int8> ||
+    (kHasHalfConversion && (std::is_same_v<In, F16> || std::is_same_v<In, E4m3> || std::is_same_v<In, E5m2>));
 
 /// FP32 holds a sum of so many INT8 products exactly.
 constexpr int kExactDepth = (1 << 24) / (128 * 128);

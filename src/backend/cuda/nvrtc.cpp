@@ -33,7 +33,7 @@ class Nvrtc final : public jit::Compiler {
     check(nvrtcGetNumSupportedArchs(&count));
     std::vector<int> known(count);
     check(nvrtcGetSupportedArchs(known.data()));
-    if (std::ranges::find(known, architecture) == known.end())
+    if (!std::ranges::contains(known, architecture))
       fail(ErrorKind::device, "{} does not know sm_{}", identity(), architecture);
     load_builtins();
   }
@@ -137,7 +137,7 @@ const jit::Compiler& nvrtc(int architecture) {
 std::string find_slowdowns(std::string_view log) {
   std::string found;
   for (const std::string_view line : split(log, '\n')) {
-    const auto says = [&](std::string_view words) { return line.find(words) != std::string_view::npos; };
+    const auto says = [&](std::string_view words) { return line.contains(words); };
     const bool uses_local_memory =
         says("bytes stack frame") && !says(" 0 bytes stack frame, 0 bytes spill stores");
     if (uses_local_memory || says("Potential Performance Loss")) found.append(trim(line)).push_back('\n');

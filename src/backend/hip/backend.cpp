@@ -45,7 +45,7 @@ Device probe(int ordinal) {
                 .memory_gb_per_s = std::round(transfers_per_ns * attribute(kAttributeMemoryBusBits) / 8)};
   // Tuning rows go by the name. Where ROCm's table of chips lacks this one, that is empty or as generic as
   // "AMD Radeon Graphics".
-  if (device.name.find("MI3") == std::string::npos)
+  if (!device.name.contains("MI3"))
     device.name = fmt::format("AMD gfx{} with {} CUs and {} GB/s", device.architecture, device.units,
                               device.memory_gb_per_s);
   return device;

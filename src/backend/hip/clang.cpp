@@ -24,7 +24,7 @@ class Clang final : public jit::Compiler {
     std::vector<std::string> command = {
         program_,    "-xhip",     "--cuda-device-only",     "--no-gpu-bundle-output",
         "-nogpuinc", "-nogpulib", "-mcode-object-version=5"};
-    command.insert(command.end(), source.flags.begin(), source.flags.end());
+    command.append_range(source.flags);
     const jit::CommandResult result = jit::run_compiler(std::move(command), source.text);
     if (!result.binary) fail_to_compile(source, result.log);
     return {*result.binary, find_slowdowns(*result.binary)};

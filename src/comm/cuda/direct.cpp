@@ -1,5 +1,6 @@
 // The paths on which ranks reach each other's memory: by multimem, or by ordinary loads and stores.
 #include <algorithm>
+#include <climits>
 #include <cstring>
 
 #include "comm/cuda/gpu_route.hpp"

@@ -92,8 +92,8 @@ MATMUX_FN constexpr bool is_8_bit_float(Format format) {
 /// f8f6f4, 16x16x128 and 32x32x64, which takes its formats as immediates. The low byte of each scale is an
 /// E8M0. For two constant zeros the compiler picks the opcode that has no scales.
 template <Format kFirst, Format kSecond, int kSide, int kDepth>
-requires(is_8_bit_float(kFirst) && is_8_bit_float(kSecond) && kSide >= 16 && kSide * kDepth == 2048)  //
-    struct Mfma<kFirst, kSecond, kSide, kDepth> {
+  requires(is_8_bit_float(kFirst) && is_8_bit_float(kSecond) && kSide >= 16 && kSide * kDepth == 2048)  //
+struct Mfma<kFirst, kSecond, kSide, kDepth> {
   using Operand = Registers<int, 8>;
 
   template <class Sums>
@@ -114,7 +114,8 @@ requires(is_8_bit_float(kFirst) && is_8_bit_float(kSecond) && kSide >= 16 && kSi
 /// first operand, and their indices. This wrapper is given all four and compresses them. If more than two are
 /// nonzero it substitutes a NaN, so that the loss shows.
 template <int kSide, int kDepth>
-requires(kSide >= 16 && kSide * kDepth == 512) struct Mfma<Format::f16, Format::f16, kSide, kDepth, true> {
+  requires(kSide >= 16 && kSide * kDepth == 512)
+struct Mfma<Format::f16, Format::f16, kSide, kDepth, true> {
   using Operand = Registers<_Float16, 8>;
 
   template <class Sums>

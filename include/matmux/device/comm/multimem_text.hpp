@@ -100,7 +100,8 @@ template <class Form, int... kIndex>
 struct Spelled : Spelled<Form, kIndex..., (kIndex + int(sizeof...(kIndex)))...> {};
 
 template <class Form, int... kIndex>
-requires(sizeof...(kIndex) == kLongestText) struct Spelled<Form, kIndex...> {
+  requires(sizeof...(kIndex) == kLongestText)
+struct Spelled<Form, kIndex...> {
   static constexpr char letters[] = {(kIndex < Form::text.size ? Form::text.letters[kIndex] : ' ')..., 0};
 };
 

@@ -21,7 +21,9 @@ struct alignas(kSize * sizeof(T)) Vec {
 
   /// One value is also that number, so that `v * gain[at.col]` and `expf(v)` mean what they say.
   // NOLINTNEXTLINE(google-explicit-constructor): a fragment of one value is that value
-  MATMUX_FN constexpr operator T() const requires(kSize == 1) {
+  MATMUX_FN constexpr operator T() const
+    requires(kSize == 1)
+  {
     return lanes[0];
   }  // NOLINT(google-explicit-constructor)
 };

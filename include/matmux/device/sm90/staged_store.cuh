@@ -351,7 +351,9 @@ class StagedStore {
   }
 
   /// There is no matrix store for FP8 or 32 bits, so each lane stores its own neighbours along N.
-  MATMUX_DEVICE void stage(const float* values, u32 subtile) const requires(kOutSize != 2) {
+  MATMUX_DEVICE void stage(const float* values, u32 subtile) const
+    requires(kOutSize != 2)
+  {
     constexpr int width = kSwap ? 1 : 2;
     char* const first =
         reinterpret_cast<char*>(shared_memory()) + (subtile - shared_address(shared_memory()));
@@ -374,7 +376,9 @@ class StagedStore {
     }
   }
 
-  MATMUX_DEVICE void stage(const float* values, u32 subtile) const requires(kOutSize == 2) {
+  MATMUX_DEVICE void stage(const float* values, u32 subtile) const
+    requires(kOutSize == 2)
+  {
     const auto pair = [&](const float* two) {
       return epilogue_.ops().out == DType::bf16 ? pack<Bf16>(two[0], two[1]) : pack<F16>(two[0], two[1]);
     };

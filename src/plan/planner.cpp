@@ -18,7 +18,8 @@ constexpr int kMostPlanes = 4096;
 class Planner {
  public:
   Planner(const Problem& problem, const Device& device, std::span<const Config> fused)
-      : problem_(problem), device_(device), fused_(fused) {
+      : exact_(problem), problem_(problem), device_(device), fused_(fused) {
+    problem_.m = ranked_rows(problem);
     if (problem.batch_invariant) invariant_backend_ = find_invariant_backend();
   }
 
@@ -58,7 +59,7 @@ class Planner {
   /// Rows are measured on kernels that lambdas may lack.
   [[nodiscard]] std::optional<Candidate> from_table(const TuningTable& table) const {
     for (auto row = table.rows.rbegin(); row != table.rows.rend(); ++row) {
-      if (!row->covers(problem_, device_)) continue;
+      if (!row->covers(exact_, device_)) continue;
       try {
         const Candidate candidate = assess(parse_config(row->config));
         if (candidate.refusal.empty() && reaching_hooks(candidate.config) == candidate.config)
@@ -74,12 +75,12 @@ class Planner {
                             std::vector<Candidate> candidates) const {
     if (!std::ranges::contains(candidates, choice.config, &Candidate::config))
       candidates.insert(std::ranges::upper_bound(candidates, choice, is_better), choice);
-    const Problem seen = kernel_problem(choice.config, problem_);
+    const Problem seen = kernel_problem(choice.config, exact_);
     return {.config = choice.config,
             .kernel_problem = seen,
             .spec = {choice.config.tiling, seen.mainloop(), store_of(choice.config, seen), seen.ops},
             .schedule = rules_of(choice.config.family).schedule(choice.config, seen, device_),
-            .scratch = scratch_for(choice.config, problem_),
+            .scratch = scratch_for(choice.config, exact_),
             .source = source,
             .estimated_us = choice.estimated_us,
             .candidates = std::move(candidates)};
@@ -156,7 +157,8 @@ class Planner {
     return scratch.a_bytes + scratch.b_bytes > kMostRepackedBytes ? "repacking would take over 2 GiB" : "";
   }
 
-  const Problem& problem_;
+  const Problem& exact_;
+  Problem problem_;  ///< with the M that configs are assessed on
   const Device& device_;
   std::span<const Config> fused_;
   std::string_view invariant_backend_;
@@ -205,9 +207,7 @@ Plan plan(const Problem& problem, const Device& device, const TuningTable& table
     return planner.settle(forced, PlanSource::forced, {});
   }
 
-  Problem rounded = problem;
-  rounded.m = ranked_rows(problem);
-  std::vector<Candidate> candidates = Planner(rounded, device, fused).rank();
+  std::vector<Candidate> candidates = planner.rank();
   if (candidates.empty()) {
     fail(ErrorKind::device,
          "plan: this release has no kernel for {}; a Context on such a machine uses the CPU", device.name);

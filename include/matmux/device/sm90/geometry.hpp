@@ -53,7 +53,7 @@ struct Geometry : StageGeometry {
   [[nodiscard]] MATMUX_FN constexpr int decoding_registers() const {
     const Packing& p = loop.b.packing;
     const int loaded = p.format == Format::plain      ? 24
-                       : p.format == Format::lossless ? 24
+                       : p.format == Format::lossless ? 26
                                                       : 8 + p.header_bytes() / 32;
     return 32 + loaded + 23;
   }

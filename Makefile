@@ -33,7 +33,7 @@ sources = $(shell find include src bench cli examples python tests -name '*.[ch]
 lint: build
 	scripts/setup --lint
 	clang-format-22 --dry-run -Werror $(sources)
-	printf '%s\n' $(filter %.cpp,$(sources)) | xargs -P "$$(nproc)" -n 1 clang-tidy-22 -p build --quiet
+	scripts/tidy $(filter %.cpp,$(sources))
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy

@@ -79,10 +79,11 @@ matmux_library(fmt 9 libfmt-dev fmtlib/fmt 208219daff58f2a7438f6931cc2ddc358acf3
 matmux_library(hwy 1.0.3 libhwy-dev google/highway 2607d3b5b0113992fe84d3848859eae13b3b52c1) # 1.4.0
 
 # The kernels keep vectors in arrays, which rules out those of unknown length, and use nothing beyond AVX-512.
+# Each target costs half a minute to compile, so x86 before AVX2 takes the portable one.
 add_library(matmux_highway INTERFACE)
 target_link_libraries(matmux_highway INTERFACE hwy::hwy)
 target_compile_definitions(matmux_highway INTERFACE
-  "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV|HWY_SSSE3|(HWY_AVX3-1))")
+  "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV|HWY_SSSE3|HWY_SSE4|(HWY_AVX3-1))")
 
 # libcsv has no CMake package. It is under the LGPL, so it stays a shared library of its own.
 find_library(MATMUX_CSV_LIBRARY csv)

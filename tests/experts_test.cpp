@@ -85,10 +85,10 @@ TEST_P(Grouped, ThereMayBeMoreGroupsThanABlockHasThreads) {
 
 TEST_P(Grouped, ABatchMayShareEitherOperand) {
   const MirroredMatrix ones = filled(DType::bf16, 64, 64, 1);
-  const MirroredMatrix counted = matrix(DType::bf16, 3 * 64, 64, [](int64_t row, auto) { return row / 64; });
+  const MirroredMatrix counted = matrix(DType::bf16, 192, 64, [](int64_t row, auto) { return row / 64; });
   const ConstView one = ones.device(), many = as_batch(counted.device(), 3);
   for (const bool shares_a : {false, true}) {
-    MirroredMatrix c(context(), DType::f32, 3 * 64, 64);
+    MirroredMatrix c(context(), DType::f32, 192, 64);
     matmul(as_batch(c.device(), 3), shares_a ? one : many, (shares_a ? many : one).transposed(), context());
     c.download();
     for (int64_t i = 0; i < 3; ++i) EXPECT_EQ(element(c.host(), 64 * i + 63, 63), 64.0 * double(i));
@@ -147,7 +147,7 @@ TEST_P(Grouped, EmptyExtentsAreRight) {
 }
 
 TEST_P(Grouped, GptOssNeedsNoPadding) {
-  Case spec = sized(kWide, 1, 2 * 2880, 2880);
+  Case spec = sized(kWide, 1, 5760, 2880);
   spec.packing = packing_of(Format::mxfp4), spec.group = 32;
   spec.bias = DType::bf16;
   spec.activation = Activation::swiglu_oai, spec.limit = 7, spec.interleaved = true;

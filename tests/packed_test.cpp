@@ -266,7 +266,7 @@ TEST_P(Packed, APrunedWeightStaysPlain) {
 
 TEST_P(Packed, EachOfABatchIsPackedApart) {
   const MirroredMatrix wide =
-      matrix(DType::bf16, 3 * 32, 256, [&](auto n, auto) { return normal() * float(1 << n / 32 * 4); });
+      matrix(DType::bf16, 96, 256, [&](auto n, auto) { return normal() * float(1 << n / 32 * 4); });
   const ConstView whole = wide.device();
   for (const Format format : {Format::int4, Format::mxfp4, Format::nvfp4, Format::lossless}) {
     PackedWeight batch = pack(

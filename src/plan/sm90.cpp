@@ -99,7 +99,7 @@ std::string_view grouping_refusal(const Tiling& t, const Problem& p) {
 
 std::string_view invariance_refusal(const Config& config, const Problem& p) {
   // Decoding takes the SMs' time, so a narrow weight needs twice the blocks that its rows would give.
-  constexpr std::int64_t widest_split = 132 * kMmaRows, shallowest_split = 1024;
+  constexpr std::int64_t widest_split = std::int64_t{132} * kMmaRows, shallowest_split = 1024;
   const bool is_split = p.mainloop().decodes_b() && p.grouping <= Grouping::batched && p.n <= widest_split &&
                         p.k >= shallowest_split;
   const Tiling& t = config.tiling;

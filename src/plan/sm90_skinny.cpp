@@ -41,53 +41,77 @@ std::vector<Tiling> make_catalogue() {
   return tilings;
 }
 
-std::vector<Tiling> special_catalogue(const Mainloop& loop) {
+/// Collects swapped tilings, each with several splits of K.
+struct Swapped {
   std::vector<Tiling> tilings;
-  const auto add = [&](Tiling tiling, std::initializer_list<int> splits = {1}) {
+
+  void operator()(Tiling tiling, std::initializer_list<int> splits = {1}) {
     tiling.swap = true;
     for (const int split : splits) tilings.emplace_back(tiling).split_k = split;
-  };
-  if (goes_by_pairs(loop.grouping)) {
-    add({.m = 8, .n = 64, .k = 512, .blocks_per_sm = 2, .slices = loop.decodes_b() ? 2 : 1}, {1, 2, 4, 8});
-    add({.m = 8, .n = 128, .k = 256, .blocks_per_sm = 2}, {1, 2, 4, 8});
-    add({.m = 8, .n = 128, .k = 512, .slices = loop.decodes_b() ? 2 : 1}, {1, 2, 4});
-    if (loop.decodes_b()) {
-      add({.m = 8, .n = 64, .k = 1024, .slices = 4}, {1, 2, 4});
-      add({.m = 8, .n = 128, .k = 512, .blocks_per_sm = 2}, {1, 2, 4, 8});
-      add({.m = 8, .n = 192, .k = 512}, {1, 2, 4, 8});
-      add({.m = 8, .n = 256, .k = 512}, {1, 2, 4, 8});
-    }
-    add({.m = 8, .n = 192, .k = 256}, {1, 2, 4, 8});
-    add({.m = 8, .n = 256, .k = 256}, {1, 2, 4, 8});
-    add({.m = 8, .n = 256, .k = loop.decodes_b() ? 256 : 128, .blocks_per_sm = 2}, {1, 2, 4, 8});
-  } else if (loop.grouping != Grouping::none && !(loop.grouping == Grouping::batched && loop.decodes_b())) {
-    for (const int m : {8, 16, 32, 64}) {
-      if (!loop.decodes_b()) add({.m = m, .n = 64, .k = 256, .blocks_per_sm = 2});
-      add({.m = m, .n = 128, .k = loop.decodes_b() ? 256 : 128, .blocks_per_sm = 2});
-      if (loop.decodes_b()) add({.m = m, .n = 256, .k = 256, .blocks_per_sm = 2});
-      if (loop.decodes_b()) add({.m = m, .n = 256, .k = 256});
-    }
-  } else {
-    for (const int m : {8, 16, 32}) {
-      add({.m = m, .n = 64, .k = 512, .blocks_per_sm = 2, .slices = 2}, {1, 2, 4});
-      add({.m = m, .n = 128, .k = 256, .blocks_per_sm = 2}, {1, 2, 8});
-      add({.m = m, .n = 128, .k = 512, .blocks_per_sm = 2}, {2});
-      add({.m = m, .n = 192, .k = 256}, {1, 2, 3, 5});
-      add({.m = m, .n = 192, .k = 512}, {2, 5});
-      add({.m = m, .n = 256, .k = 256}, {1, 2});
-      add({.m = m, .n = 256, .k = 512}, {1});
-    }
-    for (const int m : {64, 128}) {
-      add({.m = m, .n = 64, .k = 256}, {1, 2});
-      add({.m = m, .n = 128, .k = 256}, {1, 2, 3});
-      add({.m = m, .n = 192, .k = 256}, {1, 2, 5});
-      add({.m = m, .n = 256, .k = 256}, {1, 2});
-    }
-    add({.m = 64, .n = 64, .k = 256, .blocks_per_sm = 2}, {1, 2, 4});
-    add({.m = 64, .n = 64, .k = 512, .slices = 2}, {2});
-    add({.m = 256, .n = 128, .k = 256}, {2});
   }
-  return tilings;
+};
+
+std::vector<Tiling> for_pairs(const Mainloop& loop) {
+  const int slices = loop.decodes_b() ? 2 : 1;
+  Swapped add;
+  add({.m = 8, .n = 64, .k = 512, .blocks_per_sm = 2, .slices = slices}, {1, 2, 4, 8});
+  add({.m = 8, .n = 128, .k = 256, .blocks_per_sm = 2}, {1, 2, 4});
+  // Beside the warps that quantise a, eight partial sums would spill.
+  if (!loop.quantizes_a()) add({.m = 8, .n = 128, .k = 256, .blocks_per_sm = 2}, {8});
+  add({.m = 8, .n = 128, .k = 512, .slices = slices}, {1, 2, 4});
+  if (loop.decodes_b()) {
+    add({.m = 8, .n = 64, .k = 1024, .slices = 4}, {1, 2, 4});
+    add({.m = 8, .n = 128, .k = 512, .blocks_per_sm = 2}, {1, 2, 4, 8});
+    add({.m = 8, .n = 192, .k = 512}, {1, 2, 4, 8});
+    add({.m = 8, .n = 256, .k = 512}, {1, 2, 4, 8});
+  }
+  add({.m = 8, .n = 192, .k = 256}, {1, 2, 4, 8});
+  add({.m = 8, .n = 256, .k = 256}, {1, 2, 4, 8});
+  add({.m = 8, .n = 256, .k = loop.decodes_b() ? 256 : 128, .blocks_per_sm = 2}, {1, 2, 4, 8});
+  return add.tilings;
+}
+
+std::vector<Tiling> for_groups(const Mainloop& loop) {
+  Swapped add;
+  for (const int m : {8, 16, 32, 64}) {
+    if (loop.decodes_b()) {
+      for (const int n : {128, 256}) add({.m = m, .n = n, .k = 256, .blocks_per_sm = 2});
+      add({.m = m, .n = 256, .k = 256});
+    } else {
+      add({.m = m, .n = 64, .k = 256, .blocks_per_sm = 2});
+      add({.m = m, .n = 128, .k = 128, .blocks_per_sm = 2});
+    }
+  }
+  return add.tilings;
+}
+
+std::vector<Tiling> for_decoded_weights() {
+  Swapped add;
+  for (const int m : {8, 16, 32}) {
+    add({.m = m, .n = 64, .k = 512, .blocks_per_sm = 2, .slices = 2}, {1, 2, 4});
+    add({.m = m, .n = 128, .k = 256, .blocks_per_sm = 2}, {1, 2, 8});
+    add({.m = m, .n = 128, .k = 512, .blocks_per_sm = 2}, {2});
+    add({.m = m, .n = 192, .k = 256}, {1, 2, 3, 5});
+    add({.m = m, .n = 192, .k = 512}, {2, 5});
+    add({.m = m, .n = 256, .k = 256}, {1, 2});
+    add({.m = m, .n = 256, .k = 512}, {1});
+  }
+  for (const int m : {64, 128}) {
+    add({.m = m, .n = 64, .k = 256}, {1, 2});
+    add({.m = m, .n = 128, .k = 256}, {1, 2, 3});
+    add({.m = m, .n = 192, .k = 256}, {1, 2, 5});
+    add({.m = m, .n = 256, .k = 256}, {1, 2});
+  }
+  add({.m = 64, .n = 64, .k = 256, .blocks_per_sm = 2}, {1, 2, 4});
+  add({.m = 64, .n = 64, .k = 512, .slices = 2}, {2});
+  add({.m = 256, .n = 128, .k = 256}, {2});
+  return add.tilings;
+}
+
+std::vector<Tiling> special_catalogue(const Mainloop& loop) {
+  if (goes_by_pairs(loop.grouping)) return for_pairs(loop);
+  // A batch of decoded weights must be able to split K as one matrix does, for batch invariance.
+  return loop.decodes_b() && loop.grouping <= Grouping::batched ? for_decoded_weights() : for_groups(loop);
 }
 
 std::string_view refusal(const Tiling& t, const Problem& p) {

@@ -48,8 +48,9 @@ void validate_packed(const Problem& p, std::string_view operation) {
   const DType a = p.a.type;
   if (packing.format == Format::lossless && a != DType::bf16)
     fail(ErrorKind::type, "{}: a lossless weight takes a in bf16, but a is {}", operation, name_of(a));
-  const bool takes_fp8 = packing.format == Format::int4 && packing.scale_depth == kUnitDepth;
-  if (a != DType::bf16 && a != DType::f16 && a != DType::f32 && !(a == DType::e4m3 && takes_fp8)) {
+  const bool is_fp8_by_int4 =
+      a == DType::e4m3 && packing.format == Format::int4 && packing.scale_depth == kUnitDepth;
+  if (a != DType::bf16 && a != DType::f16 && a != DType::f32 && !is_fp8_by_int4) {
     fail(ErrorKind::type,
          "{}: a packed weight takes a in bf16, f16 or f32, or in e4m3 if it is int4 in groups of 128, but a "
          "is {} and b is {} in groups of {}",

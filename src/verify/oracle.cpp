@@ -64,18 +64,20 @@ Expected Expected::clamped(double least, double greatest) const {
 Expected Expected::activated(Activation activation, const Expected& up) const {
   constexpr double steepest = 1.13;  // of all the activations
   const auto of = [&](double y) { return Expected{y, steepest * magnitude, steepest * terms}; };
+  const auto gelu = [&] { return of(value / 2 * (1 + std::erf(value / std::numbers::sqrt2))); };
+  const auto gelu_tanh = [&] {
+    return of(value / 2 *
+              (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (value + 0.044715 * value * value * value))));
+  };
   switch (activation) {
     case Activation::none: break;
     case Activation::relu: return of(std::max(value, 0.0));
-    case Activation::gelu: return of(value / 2 * (1 + std::erf(value / std::numbers::sqrt2)));
-    case Activation::gelu_tanh:
-      return of(
-          value / 2 *
-          (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (value + 0.044715 * value * value * value))));
+    case Activation::gelu: return gelu();
+    case Activation::gelu_tanh: return gelu_tanh();
     case Activation::silu: return of(silu(value));
-    case Activation::swiglu: return product(activated(Activation::silu, {}), up);
-    case Activation::geglu: return product(activated(Activation::gelu, {}), up);
-    case Activation::geglu_tanh: return product(activated(Activation::gelu_tanh, {}), up);
+    case Activation::swiglu: return product(of(silu(value)), up);
+    case Activation::geglu: return product(gelu(), up);
+    case Activation::geglu_tanh: return product(gelu_tanh(), up);
     case Activation::swiglu_oai: return product(of(silu(1.702 * value) / 1.702), up.plus(1));
   }
   return *this;

@@ -186,6 +186,11 @@ class Packer {
     for (i64 k = begin; k < end; k += 2) p_.codes.byte(e_, row, k / 2) = u8(code_at(k) | code_at(k + 1) << 4);
   }
 
+  /// The `i`th code of a word, in its place there.
+  [[nodiscard]] MATMUX_FN u32 placed(u32 code, int i) const {
+    return is_int4() ? code << int4_shift(i) : fp4::placed(code, i);
+  }
+
   /// Rows and columns beyond the matrix get weights of zero.
   MATMUX_FN void lay_out(i64 n, i64 first_k) const {
     const Packing& packing = p_.packing;
@@ -205,7 +210,7 @@ class Packer {
         const int k = k_in_unit(word % kPairs, word / kPairs, i);
         const u32 zero = zero_at(k / packing.scale_depth * packing.scale_depth) & 15;
         const u32 code = exists(k) ? p_.codes.byte(e_, n, (first_k + k) / 2) >> k % 2 * 4 & 15 : zero;
-        bits |= is_int4() ? code << int4_shift(i) : fp4::placed(code, i);
+        bits |= placed(code, i);
         if (is_int4() ? code != zero : code % 8 != 0) steps_with_weights |= 1U << k / packing.scale_depth;
       }
       *reinterpret_cast<u32*>(unit + packing.half_offset(word / kPairs) + word_offset(row, word % kPairs)) =
@@ -227,11 +232,13 @@ class Packer {
       if (matters) raise(summary().not_least, ~(bits & kMagnitude));
     }
 
-    if (is_nvfp4() && first_k == 0) {
-      const u32 global = n < p_.n ? detail::bits_of(p_.global_scale.read(e_, 0, n)) : 0;
-      tail()[n] = global;
-      if ((global & kMagnitude) >= detail::kFloatInfinity) raise(summary().peak, global & kMagnitude);
-    }
+    if (is_nvfp4() && first_k == 0) lay_out_global_scale(n);
+  }
+
+  MATMUX_FN void lay_out_global_scale(i64 n) const {
+    const u32 global = n < p_.n ? detail::bits_of(p_.global_scale.read(e_, 0, n)) : 0;
+    tail()[n] = global;
+    if ((global & kMagnitude) >= detail::kFloatInfinity) raise(summary().peak, global & kMagnitude);
   }
 
   MATMUX_FN void restore(i64 n, i64 first_k) const {

@@ -10,8 +10,8 @@
 namespace matmux::sm90 {
 namespace {
 
-// The constants are a least-squares fit to timings of every config, on dense layers and experts of a dozen
-// models.
+// The constants are fitted to timings of the best configs on an H200, on twelve dense layers and five layers
+// of experts. Those for 8-bit weights and for the memory are estimates.
 constexpr double kClocksPerUs = 1700;
 
 // The clocks to decode a unit.

@@ -76,17 +76,7 @@ std::vector<Tiling> special_catalogue(const Mainloop& loop) {
   }
   if (loop.decodes_b()) {
     add_swapped({64, 112, 128, 160}, 128);
-    add_swapped({112}, 128, 2);
-    if (loop.b.packing.format == Format::lossless) {
-      for (int m : {112, 128, 160, 192})
-        for (int c : {1, 2})
-          tilings.push_back({.m = m, .n = 128, .k = 256, .swap = true, .stages = 7, .cluster_n = c});
-      for (int m : {80, 96, 128, 144})
-        tilings.push_back({.m = m, .n = 256, .k = 256, .swap = true, .stages = 7});
-      for (int m : {96, 128}) tilings.push_back({.m = m, .n = 192, .k = 256, .swap = true, .stages = 7});
-      add_swapped({176, 192}, 128);
-    }
-    add_swapped({128, 256}, 128, 2);
+    add_swapped({112, 128, 256}, 128, 2);
     add_swapped({96, 128, 160}, 192);
     add_swapped({128}, 192, 2);
     add_swapped({80, 96, 128, 144, 160}, 256);

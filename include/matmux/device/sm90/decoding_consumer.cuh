@@ -71,17 +71,14 @@ class DecodingConsumer {
         const Chunk chunk(i);
         decoder_.decode(chunk.in_unit, fragments[i % 2]);
         const Vec<2> scales = row_scales();
-        const auto load_next_stage = [&] {
+        if (i + 1 < kChunks) {
+          load(i + 1);
+        } else {
           advance();
           if (--steps > 0) {
             pipeline_.wait_until_full();
             load(0);
           }
-        };
-        if (i + 1 < kChunks) {
-          load(i + 1);
-        } else if (!kWaitsLate) {
-          load_next_stage();
         }
         const u32 block =
             cols + (chunk.unit * kSlices * kChunksPerUnit + chunk.in_unit) * G.cols * kBlockBytes / 16;
@@ -95,7 +92,6 @@ class DecodingConsumer {
         }
         // Either way, the chunk before this one has now completed.
         if (i == 0 && !is_first) WarpRoles<G>::release(previous);
-        if (i + 1 == kChunks && kWaitsLate) load_next_stage();
       }
       previous = stage;
     }
@@ -116,7 +112,6 @@ class DecodingConsumer {
   static constexpr int kUnitBytes = G.unit_bytes();
   static constexpr int kChunksPerUnit = size_of(G.loop.a.type);
   static constexpr int kChunks = G.chunks();
-  static constexpr bool kWaitsLate = G.tiling.stages == 7;
   static_assert(kChunks % 2 == 0, "the two sets of fragments must alternate across stages too");
 
   /// The `i`th chunk that this warpgroup takes of a stage.

@@ -23,9 +23,8 @@ test:
 	OMP_WAIT_POLICY=passive ctest --test-dir build --parallel 2 --output-on-failure --no-tests=error
 
 # vLLM pins its own PyTorch, so it gets an environment of its own.
-test-vllm: configure
+test-vllm: build
 	scripts/setup-vllm
-	cmake --build build --target matmux_python
 	PYTHONPATH="$(CURDIR)/build/python" build/vllm/bin/python -m pytest -q -rs tests/vllm
 
 sources = $(shell find include src bench cli examples python tests -name '*.[ch]pp' -o -name '*.cuh' -o -name '*.cu')

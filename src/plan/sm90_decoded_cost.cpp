@@ -44,14 +44,13 @@ constexpr double kBlockUs = 2.45;        ///< from a block's start until its fir
 constexpr double kSharedSumUs = 0.0358;  ///< for each thousand sums that go through shared memory
 constexpr double kClusterUs = 0.389;
 constexpr double kClusterSumUs = 0.0349;
-constexpr double kHiddenShare =
-    0.474;  ///< of these pauses, which remains where another block or warpgroup fills them
+constexpr double kHiddenShare = 0.474;  ///< of these pauses, left where another block or warpgroup fills them
 
 // The launch.
 constexpr double kLaunchUs = 0.838;
 constexpr double kFullSmUs = 0.273;  ///< further, where the next launch cannot start beside this one
 constexpr double kSharedSmCost =
-    1.02;  ///< where the launches that overlap put two blocks on some SMs and none on others
+    1.02;                           ///< Launches that overlap may give one SM two blocks, and another none.
 constexpr double kCrowding = 1.81;  ///< where clusters fit only by sharing SMs
 constexpr double kMemoryEfficiency = 0.92;
 constexpr double kLastWaveShare = 0.1;  ///< of a wave's time, during which the memory is not kept busy

@@ -133,7 +133,7 @@ TEST_P(Grouped, ManyTokensOfWideExpertsAreSortedIntoACopy) {
   by_group.scale_b = Scaling::block;
   for (const Case& spec : {wide, unaligned, by_token, by_group}) {
     MoeTrial trial(context(), {spec, 2, 2, 0.2});
-    EXPECT_EQ(plan(trial.problem(), target("h100")).gate_up.problem.grouping, Grouping::sorted);
+    EXPECT_EQ(plan(trial.problem(), context().device()).gate_up.problem.grouping, Grouping::sorted);
     EXPECT_EQ(trial.run({.constant_b = true}), kRight);
   }
 }

@@ -97,9 +97,11 @@ class Layer {
     // Each kernel lets the next start only once it has waited. So what ended two kernels ago may be read at
     // once.
     const ConstView input = input_for(plan_.gate_up, gate_up_, x, scratch.quantized_x, scratch.scales_of_x);
+    const bool gathers = plan_.gate_up.problem.grouping == Grouping::gathered;
     gate_up_.options.constant_b = true;
     multiply(launcher_.gate_up, middle, input, gate_up_,
-             {1, route.lists[0], route.tokens, routing_, plan_.gate_up.quantization.has_value()});
+             {1, route.lists[0], gathers ? route.tokens : nullptr, routing_,
+              plan_.gate_up.quantization.has_value()});
     multiply(launcher_.down, terms,
              input_for(plan_.down, down_, middle, scratch.quantized_middle, scratch.scales_of_middle), down_,
              {1, route.lists[1], nullptr, routing_, bool{launcher_.gate_up}});

@@ -60,11 +60,11 @@ Product with_input_pass(Problem p, bool scatters) {
 
 /// Gathering is slower than TMA, and is repeated for each tile along N. So where the tensor cores are the
 /// limit and the experts are wide, a sorted copy of x pays.
-Product gate_up_by_experts(const MoeProblem& layer, const Device& device) {
+Product gate_up_by_experts(const MoeProblem& layer) {
   constexpr std::int64_t fewest_rows_an_expert = 256, narrowest = 4096;
   Problem p = sorted_by_expert(layer, layer.gate_up);
-  const bool copies = device.platform == Platform::cuda && !p.batch_invariant && p.n >= narrowest &&
-                      p.k > 0 && ranked_rows(p) >= fewest_rows_an_expert * layer.experts;
+  const bool copies = !p.batch_invariant && p.n >= narrowest && p.k > 0 &&
+                      ranked_rows(p) >= fewest_rows_an_expert * layer.experts;
   if (!copies) p.grouping = Grouping::gathered;
   return with_input_pass(p, copies);
 }
@@ -166,7 +166,7 @@ MoePlan plan(const MoeProblem& problem, const Device& device, const TuningTable&
   if (!chosen.sorts && layer.gate_up.batch_invariant)
     fail(ErrorKind::argument, "plan: a batch-invariant layer always sorts, but sorts is false");
   if (chosen.sorts) {
-    chosen.gate_up = gate_up_by_experts(layer, device);
+    chosen.gate_up = gate_up_by_experts(layer);
     chosen.down = down_by_experts(layer);
     const EpilogueOps& last = layer.down.ops;
     chosen.sum_ops = {.out = last.out,

@@ -57,8 +57,10 @@ void quantize(const Quantization& form, const QuantizeParams& p) {
   }
 
   const int64_t group = form.granularity == Granularity::group ? kScaleBlock : std::max<int64_t>(p.k, 1);
-  const auto write_row = [&](int64_t row) {
-    const std::vector<float> values = read_row(form, p, row, true);
+  const auto write_row = [&](int64_t item) {
+    const int64_t row = form.scatters ? p.places[item] : item;
+    if (row < 0) return;
+    const std::vector<float> values = read_row(form, p, item / p.top_k, true);
     for (int64_t first = 0; first < std::max<int64_t>(p.k, 1); first += group) {
       const auto run = std::span(values).subspan(first, std::min<int64_t>(group, p.k - first));
       float one = 1;

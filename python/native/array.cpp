@@ -23,10 +23,31 @@ struct NumpyInterface {
   void* data;
 };
 
+/// What each call would otherwise look up by name, which takes longer than a small product.
+struct NumPy {
+  nb::object ndarray, empty;
+  nb::str array_struct = interned("__array_struct__"), dtype = interned("dtype"), type = interned("type"),
+          name = interned("__name__");
+
+  static nb::str interned(const char* text) { return nb::steal<nb::str>(PyUnicode_InternFromString(text)); }
+
+  /// It is never freed, since the interpreter may end first. An import may release the interpreter's lock, so
+  /// a guarded static could deadlock.
+  static const NumPy& get() {
+    static const NumPy* found = nullptr;
+    if (found == nullptr) {
+      const nb::module_ numpy = nb::module_::import_("numpy");
+      found = new NumPy{numpy.attr("ndarray"), numpy.attr("empty")};
+    }
+    return *found;
+  }
+};
+
 Array::Library library_of(nb::handle object) {
   const PyTorch* torch = PyTorch::imported();
   if (torch != nullptr && torch->owns(object)) return Array::Library::pytorch;
-  return nb::hasattr(object.type(), "__array_struct__") ? Array::Library::numpy : Array::Library::other;
+  return nb::hasattr(object.type(), NumPy::get().array_struct) ? Array::Library::numpy
+                                                               : Array::Library::other;
 }
 
 nb::object numpy_empty(Shape shape, DType type) {
@@ -34,7 +55,7 @@ nb::object numpy_empty(Shape shape, DType type) {
     nb::module_::import_("ml_dtypes");  // which teaches NumPy the names
   nb::list extents;
   for (const std::int64_t extent : shape) extents.append(extent);
-  return nb::module_::import_("numpy").attr("empty")(extents, kKnownTypes[index_of(type)].name);
+  return NumPy::get().empty(extents, kKnownTypes[index_of(type)].name);
 }
 
 }  // namespace
@@ -55,10 +76,11 @@ Array::Array(std::string_view operation, std::string_view name, nb::object objec
 }
 
 void Array::read_numpy() {
-  interface_ = object_.attr("__array_struct__");
+  const NumPy& numpy = NumPy::get();
+  interface_ = object_.attr(numpy.array_struct);
   const auto& array = *static_cast<const NumpyInterface*>(nb::borrow<nb::capsule>(interface_).data());
-  const nb::object dtype = object_.attr("dtype");
-  const nb::str type_name(dtype.attr("type").attr("__name__"));
+  const nb::object dtype = object_.attr(numpy.dtype);
+  const nb::str type_name(dtype.attr(numpy.type).attr(numpy.name));
   is_64_bit_ = access_ == Access::indices && array.kind == 'i' && array.item_size == 8;
   const std::string_view wanted = is_64_bit_ ? "int32" : type_name.c_str();
   const auto* known = std::ranges::find(kKnownTypes, wanted, &KnownType::name);
@@ -136,7 +158,8 @@ void Array::take(const nb::dlpack::dltensor& tensor) {
 
 /// Refuses an array that means more than its memory holds.
 void Array::require_plain_values() const {
-  if (library_ == Library::numpy && nb::hasattr(object_.type(), "mask"))
+  if (library_ == Library::numpy && !object_.type().is(NumPy::get().ndarray) &&
+      nb::hasattr(object_.type(), "mask"))
     fail(ErrorKind::type, "{}: {} is a masked array, whose mask would be ignored; pass {}.filled(0)",
          operation_, name_, name_);
   if (library_ != Library::pytorch) return;

@@ -17,7 +17,8 @@ namespace {
 
 // A block of sums and the operands of one step fill the registers.
 constexpr int kDotRows = kMostDecodedRows;
-constexpr int kDotCols = kHas32Registers ? 4 : 2;
+template <int kHeight>
+constexpr int kDotCols = kHas32Registers || kHeight <= 2 ? 4 : 2;
 
 /// The kernels take this many elements of a at a time. More would not stay close to the core.
 constexpr int64_t kElementsAtOnce = 16384;
@@ -40,24 +41,25 @@ constexpr bool starts_line(int64_t element) {
   return element * sizeof(In) % kCacheLine == 0;
 }
 
-/// The dot products of kHeight rows with kDotCols columns, in whole vectors from `begin` to `end`.
+/// The dot products of kHeight rows with a few columns, in whole vectors from `begin` to `end`.
 template <class Instruction, int kHeight, class In>
 HWY_INLINE void dot_vectors(const Panel rows, const In* const* columns, int64_t begin, int64_t end,
                             int64_t ahead, Vector* sums) {
+  constexpr int width = kDotCols<kHeight>;
   const Floats d;
 #pragma GCC unroll 16
-  for (int i = 0; i < kHeight * kDotCols; ++i) sums[i] = hn::Zero(d);
+  for (int i = 0; i < kHeight * width; ++i) sums[i] = hn::Zero(d);
   constexpr int64_t per_word = kPerWord<typename Instruction::Element>;
   for (int64_t word = begin / per_word; word < end / per_word; word += kLanes) {
     const int64_t k = word * per_word;
 #pragma GCC unroll 4
-    for (int col = 0; col < kDotCols; ++col) {
+    for (int col = 0; col < width; ++col) {
       if (starts_line<In>(k)) prefetch(columns[col] + k, ahead);
       const Vector y = Instruction::load(columns[col] + k);
 #pragma GCC unroll 4
       for (int row = 0; row < kHeight; ++row)
-        sums[row * kDotCols + col] =
-            Instruction::add(sums[row * kDotCols + col], hn::Load(d, rows.row(row) + word), y);
+        sums[row * width + col] =
+            Instruction::add(sums[row * width + col], hn::Load(d, rows.row(row) + word), y);
     }
   }
 }
@@ -65,6 +67,7 @@ HWY_INLINE void dot_vectors(const Panel rows, const In* const* columns, int64_t 
 /// For b stored (N,K). The vectors run along K. All of b's columns share their block scales.
 template <class Instruction, int kHeight, class In>
 void take_dots(const Lines& a, const Panel rows, const Lines& b, const Panel products) {
+  constexpr int width = kDotCols<kHeight>;
   const Floats d;
   const int64_t count = b.count(), depth = b.depth(), stride = b.values.row_stride;
   using Element = typename Instruction::Element;
@@ -73,31 +76,31 @@ void take_dots(const Lines& a, const Panel rows, const Lines& b, const Panel pro
   const auto scale = [&](int row, int64_t k) {
     return is_scaled ? a.scale_at(row, k) * b.scale_at(0, k) : 1;
   };
-  const int64_t apart = ceil_div(count, kDotCols);
+  const int64_t apart = ceil_div(count, width);
   const int64_t ahead = bytes_ahead(b.values);
   for (int64_t first = 0; first < apart; ++first) {
-    const In* columns[kDotCols];
-    for (int col = 0; col < kDotCols; ++col)
+    const In* columns[width];
+    for (int col = 0; col < width; ++col)
       columns[col] =
           static_cast<const In*>(b.values.data) + std::min(first + col * apart, count - 1) * stride;
-    Vector sums[kHeight * kDotCols];
+    Vector sums[kHeight * width];
     dot_vectors<Instruction, kHeight>(rows, columns, 0, is_scaled ? 0 : vectorised, ahead, sums);
     for (int64_t k = 0; is_scaled && k < vectorised; k += kScaleBlock) {
-      Vector block[kHeight * kDotCols];
+      Vector block[kHeight * width];
       dot_vectors<Instruction, kHeight>(rows, columns, k, std::min(k + kScaleBlock, vectorised), ahead,
                                         block);
 #pragma GCC unroll 16
-      for (int i = 0; i < kHeight * kDotCols; ++i)
-        sums[i] = hn::MulAdd(block[i], hn::Set(d, scale(i / kDotCols, k)), sums[i]);
+      for (int i = 0; i < kHeight * width; ++i)
+        sums[i] = hn::MulAdd(block[i], hn::Set(d, scale(i / width, k)), sums[i]);
     }
 #pragma GCC unroll 16
-    for (int i = 0; i < kHeight * kDotCols; ++i)
-      products.row(i / kDotCols)[first + i % kDotCols * apart] = hn::GetLane(hn::SumOfLanes(d, sums[i]));
-    for (int i = 0; vectorised < depth && i < kHeight * kDotCols; ++i) {
+    for (int i = 0; i < kHeight * width; ++i)
+      products.row(i / width)[first + i % width * apart] = hn::GetLane(hn::SumOfLanes(d, sums[i]));
+    for (int i = 0; vectorised < depth && i < kHeight * width; ++i) {
       float rest = 0;
       for (int64_t k = vectorised; k < depth; ++k)
-        rest += to_float(rows.row<Element>(i / kDotCols)[k]) * to_float(columns[i % kDotCols][k]);
-      products.row(i / kDotCols)[first + i % kDotCols * apart] += rest * scale(i / kDotCols, vectorised);
+        rest += to_float(rows.row<Element>(i / width)[k]) * to_float(columns[i % width][k]);
+      products.row(i / width)[first + i % width * apart] += rest * scale(i / width, vectorised);
     }
   }
 }

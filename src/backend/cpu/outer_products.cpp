@@ -27,6 +27,10 @@ constexpr int64_t kBlockCols = kBlockVectors * kLanes;
 /// After every so many words along K, some cache lines of the next operands are prefetched.
 constexpr int kWordsPerPrefetch = 16;
 
+/// With 16 registers a word's arithmetic is too short to hide L2's latency, so b's panel is prefetched this
+/// far.
+constexpr int kWordsAhead = 8;
+
 /// One step along K, for a few rows of the tile.
 struct Step {
   Panel a, b;
@@ -85,6 +89,7 @@ void add_to_rows_of(const View rows, const Step step) {
     for (int64_t first = 0; first < step.words; first += kWordsPerPrefetch) {
       step.next_b.advance(step.next_a.advance(step.lines_per_prefetch));
       for (int64_t word = first; word < std::min(first + kWordsPerPrefetch, step.words); ++word) {
+        if constexpr (!kHas32Registers) __builtin_prefetch(step.b.row(word + kWordsAhead) + col);
         Vector y[kBlockVectors];
 #pragma GCC unroll 4
         for (int i = 0; i < kBlockVectors; ++i) y[i] = hn::Load(d, step.b.row(word) + col + i * kLanes);
@@ -229,7 +234,8 @@ void add_product(const View& tile, const Lines& a, const Lines& b, int64_t most_
   const int64_t steps = ceil_div(a.depth(), most_words * kPerWord<Element>);
   const int64_t depth = is_scaled ? kScaleBlock : round_up(ceil_div(a.depth(), steps), kUnitDepth);
   const int64_t a_pitch = pitch_for(depth / kPerWord<Element>), b_pitch = pitch_for(tile.cols);
-  const Panel a_panel{scratch_of(kBlockRows * a_pitch + (depth / kPerWord<Element> + 1) * b_pitch), a_pitch};
+  const Panel a_panel{
+      scratch_of(kBlockRows * a_pitch + (depth / kPerWord<Element> + 1 + kWordsAhead) * b_pitch), a_pitch};
   float* const column_scales = a_panel.row(kBlockRows);
   const Panel b_panel{column_scales + b_pitch, b_pitch};
   std::fill_n(column_scales, is_scaled ? b_pitch : 0, 0.0F);

@@ -55,6 +55,10 @@ target_compile_options(matmux PRIVATE -fno-semantic-interposition)
 target_include_directories(matmux PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(matmux PRIVATE matmux_support matmux_highway matmux_xxhash)
+# These only set things up, and compile sooner with less optimisation.
+file(GLOB set_up_sources src/jit/*.cpp src/api/tune.cpp src/api/precompile.cpp src/comm/cuda/mailbox.cpp
+     src/comm/cuda/shared_memory.cpp)
+set_property(SOURCE ${set_up_sources} APPEND PROPERTY COMPILE_OPTIONS -O1)
 if(NOT SKBUILD) # a wheel cannot hold the links
   set_target_properties(matmux PROPERTIES VERSION ${PROJECT_VERSION}
                                           SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
@@ -99,6 +103,9 @@ if(MATMUX_BUILD_TESTS)
     target_link_libraries(bench_${benchmark} PRIVATE matmux_tools)
   endforeach()
   matmux_add_fused_executable(bench_fused bench/fused/main.cu INCLUDES "${PROJECT_SOURCE_DIR}/src" LIBRARIES matmux_tools)
+  if(TARGET bench_fused) # It takes as long to compile as the tests of the same kernels.
+    set_target_properties(bench_fused PROPERTIES EXCLUDE_FROM_ALL ON)
+  endif()
   add_subdirectory(examples)
   add_subdirectory(tests)
 endif()

@@ -4,7 +4,7 @@ include(GoogleTest)
 
 file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(matmux_tests ${test_sources})
-target_compile_options(matmux_tests PRIVATE -O1)
+target_compile_options(matmux_tests PRIVATE -Og)
 target_link_libraries(matmux_tests PRIVATE matmux_tools matmux_highway GTest::gmock GTest::gtest_main)
 
 set(own_cache "MATMUX_CACHE_DIR=${PROJECT_BINARY_DIR}/kernel-cache")

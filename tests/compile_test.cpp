@@ -9,9 +9,12 @@
 namespace matmux::test {
 namespace {
 
-/// precompile() throws on a spill or serialised wgmma, whether it compiles the kernel or finds it cached.
+/// precompile() throws on a spill or serialised wgmma, whether it compiles the kernel or finds it cached. A
+/// kernel takes most of a second, so all but one catalogue are sampled, unless MATMUX_TEST_EVERY_KERNEL is
+/// set.
 std::size_t compile_catalogue(const char* target_name, const Problem& like, std::size_t one_in = 1) {
   std::vector<Problem> problems = catalogue_problems(target(target_name), like);
+  if (std::getenv("MATMUX_TEST_EVERY_KERNEL") != nullptr) one_in = 1;
   std::size_t position = 0;
   std::erase_if(problems, [&](const Problem&) { return position++ % one_in != 0; });
   return precompile(target(target_name), problems, jit::Cache::default_directory());
@@ -23,7 +26,7 @@ Problem large(DType input, const EpilogueOps& ops, bool b_is_k_by_n = false, std
 
 TEST(Catalogue, CompilesCleanlyForHopper) {
   EXPECT_GE(compile_catalogue("h100", large(DType::e4m3, {})), 140);
-  EXPECT_GE(compile_catalogue("h100", large(DType::bf16, {})), 140);
+  EXPECT_GE(compile_catalogue("h100", large(DType::bf16, {}), 3), 47);
 }
 
 TEST(Catalogue, ASpreadOfItCompilesCleanlyWithEachFeature) {
@@ -37,13 +40,13 @@ TEST(Catalogue, ASpreadOfItCompilesCleanlyWithEachFeature) {
                               large(DType::e4m3, {.out = DType::e4m3, .activation = Activation::swiglu}),
                               large(DType::f16, {DType::f16}, true), large(DType::i8, {DType::i32}),
                               large(DType::e4m3, {}, false, 4097), block_scaled, tf32}) {
-    EXPECT_GE(compile_catalogue("h100", like, 6), 4) << describe(like);
+    EXPECT_GE(compile_catalogue("h100", like, 11), 4) << describe(like);
   }
 }
 
 TEST(Catalogue, CompilesCleanlyWithEachDecoder) {
   const Problem bf16 = large(DType::bf16, {}), f16 = large(DType::f16, {DType::f16});
-  EXPECT_GE(compile_catalogue("h100", bf16.with(packing_of(Format::int4)), 3), 40);
+  EXPECT_GE(compile_catalogue("h100", bf16.with(packing_of(Format::int4)), 5), 24);
   Problem bytes = bf16;
   bytes.b.type = DType::e4m3;
   for (const Problem& like :

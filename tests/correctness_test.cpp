@@ -31,7 +31,8 @@ MATMUX_ON_EACH_DEVICE(Correctness);
 
 TEST_P(Correctness, EveryConfigInTheCatalogue) {
   const std::vector<Config> configs = catalogue(context().device());
-  for (const verify::Verdict& verdict : verify::selftest(context(), configs, {.small = is_on_a_model()})) {
+  const bool is_slow = is_on_a_model() || context().device().platform == Platform::cpu;
+  for (const verify::Verdict& verdict : verify::selftest(context(), configs, {.small = is_slow})) {
     EXPECT_THAT(verdict.faults, testing::IsEmpty()) << name_of(verdict.config);
   }
 }

@@ -14,7 +14,7 @@ import pytest
 import torch
 from torch import nn
 
-PACKERS = Path(sys.prefix) / "packers"  # scripts/setup installs them here.
+PACKERS = Path(sys.prefix) / "packers"  # `make test` installs them here.
 
 
 @functools.cache

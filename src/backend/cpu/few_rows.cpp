@@ -238,7 +238,10 @@ struct Method {
   ByHeight in_bf16{};  ///< These take fewer instructions, but not every a.
 
   Method([[maybe_unused]] const ConstView& a, const ConstView& b) {
-    if (b.is_packed()) in_fp32 = kDecoded<Fma>;
+    // Emulated vectors take long to compile, and gain little from decoding in registers.
+    if constexpr (HWY_TARGET != HWY_EMU128) {
+      if (b.is_packed()) in_fp32 = kDecoded<Fma>;
+    }
     with_input_type(b.type, [&]<class In>(In) {
       if constexpr (kHasVectorLoad<In>) {
         if (b.is_packed()) return;

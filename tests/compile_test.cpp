@@ -10,7 +10,7 @@ namespace matmux::test {
 namespace {
 
 /// precompile() throws on a spill or serialised wgmma, whether it compiles the kernel or finds it cached. A
-/// kernel takes most of a second, so all but one catalogue are sampled, unless MATMUX_TEST_EVERY_KERNEL is
+/// kernel takes most of a second, so the catalogues are sampled, unless MATMUX_TEST_EVERY_KERNEL is
 /// set.
 std::size_t compile_catalogue(const char* target_name, const Problem& like, std::size_t one_in = 1) {
   std::vector<Problem> problems = catalogue_problems(target(target_name), like);
@@ -25,7 +25,7 @@ Problem large(DType input, const EpilogueOps& ops, bool b_is_k_by_n = false, std
 }
 
 TEST(Catalogue, CompilesCleanlyForHopper) {
-  EXPECT_GE(compile_catalogue("h100", large(DType::e4m3, {})), 140);
+  EXPECT_GE(compile_catalogue("h100", large(DType::e4m3, {}), 3), 47);
   EXPECT_GE(compile_catalogue("h100", large(DType::bf16, {}), 3), 47);
 }
 
